@@ -1,0 +1,53 @@
+/* Qualifiers and small integer helpers for code that compiles as C11 and as CUDA C++. */
+#ifndef HALFOPS_CORE_BASE_H
+#define HALFOPS_CORE_BASE_H
+
+#include <math.h>
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+#include <string.h>
+
+/* HO_INLINE functions are always inlined, so a constant argument specialises them. HO_COLD keeps a
+ * rare path out of the loop that calls it. HO_UNROLL goes before a loop of constant length over an
+ * array that must stay in registers. */
+#if defined(__CUDACC__)
+#define HO_INLINE static __host__ __device__ __forceinline__
+#define HO_COLD [[maybe_unused]] static __host__ __device__ __noinline__
+#elif defined(_MSC_VER)
+#define HO_INLINE static __forceinline
+#define HO_COLD static __declspec(noinline)
+#else
+#define HO_INLINE static inline __attribute__((always_inline, unused))
+#define HO_COLD static __attribute__((noinline, unused))
+#endif
+
+#if defined(__CUDA_ARCH__)
+#define HO_UNROLL _Pragma("unroll")
+#elif defined(__GNUC__) && !defined(__CUDACC__)
+#define HO_UNROLL _Pragma("GCC unroll 64")
+#else
+#define HO_UNROLL
+#endif
+
+#if defined(__GNUC__)
+#define HO_UNLIKELY(condition) __builtin_expect(!!(condition), 0)
+#else
+#define HO_UNLIKELY(condition) (condition)
+#endif
+
+#define HO_COUNT_OF(array) (sizeof(array) / sizeof((array)[0]))
+
+/* NumPy's limit on the number of dimensions. */
+enum { HO_MAX_DIMS = 64 };
+
+/* Floating-point exceptions. The values are those of NumPy's NPY_FPE_* flags. */
+enum { HO_FP_DIVIDE = 1, HO_FP_OVERFLOW = 2, HO_FP_UNDERFLOW = 4, HO_FP_INVALID = 8 };
+
+HO_INLINE int64_t ho_min(int64_t a, int64_t b) { return a < b ? a : b; }
+HO_INLINE int64_t ho_max(int64_t a, int64_t b) { return a > b ? a : b; }
+HO_INLINE int64_t ho_abs(int64_t a) { return a < 0 ? -a : a; }
+HO_INLINE int64_t ho_ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+HO_INLINE int64_t ho_round_up(int64_t a, int64_t step) { return ho_ceil_div(a, step) * step; }
+
+#endif

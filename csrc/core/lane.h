@@ -1,0 +1,120 @@
+/* The lane vocabulary, one lane wide: what the scalar target and a CUDA thread compute with.
+ *
+ * Formulas and kernels are written once against these names. Each header in simd/ defines the same
+ * names HO_LANES wide, with the same results, lane for lane. A translation unit includes exactly
+ * one vocabulary, before any header that uses it.
+ *
+ *   vf  HO_LANES float32 values
+ *   vu  HO_LANES 32-bit words; the vh_ operations see each word as two 16-bit halves
+ *   vm  HO_LANES truth values, opaque
+ *
+ * On the CPU no address needs alignment. On the GPU it needs that of its element. */
+#ifndef HALFOPS_CORE_LANE_H
+#define HALFOPS_CORE_LANE_H
+
+#include "core/formats.h"
+
+#define HO_LANES 1
+typedef float vf;
+typedef uint32_t vu;
+typedef bool vm;
+
+#if defined(__CUDA_ARCH__)
+#define HO_COPY_ELEMENT(type, to, from) (*(type *)(to) = *(const type *)(from))
+#else
+#define HO_COPY_ELEMENT(type, to, from) memcpy(to, from, sizeof(type))
+#endif
+
+/* Words. Shift counts are constants from 1 to 31. */
+HO_INLINE vu vu_set(uint32_t value) { return value; }
+HO_INLINE vu vu_iota(void) { return 0; }
+HO_INLINE vu vu_add(vu a, vu b) { return a + b; }
+HO_INLINE vu vu_sub(vu a, vu b) { return a - b; }
+HO_INLINE vu vu_mul(vu a, vu b) { return a * b; }
+HO_INLINE vu vu_and(vu a, vu b) { return a & b; }
+HO_INLINE vu vu_or(vu a, vu b) { return a | b; }
+HO_INLINE vu vu_xor(vu a, vu b) { return a ^ b; }
+HO_INLINE vu vu_shl(vu a, int count) { return a << count; }
+HO_INLINE vu vu_shr(vu a, int count) { return a >> count; }
+HO_INLINE vu vu_shr_signed(vu a, int count) { return (vu)((int32_t)a >> count); }
+HO_INLINE vu vu_max_signed(vu a, vu b) { return (int32_t)a > (int32_t)b ? a : b; }
+HO_INLINE vu vu_min_signed(vu a, vu b) { return (int32_t)a < (int32_t)b ? a : b; }
+HO_INLINE vm vu_gt_signed(vu a, vu b) { return (int32_t)a > (int32_t)b; }
+HO_INLINE vm vu_eq(vu a, vu b) { return a == b; }
+HO_INLINE vu vu_select(vm mask, vu yes, vu no) { return mask ? yes : no; }
+
+/* Halves. A comparison gives 0xffff or 0 in each half. */
+HO_INLINE vu ho_join_halves(uint32_t low, uint32_t high) { return (low & 0xffff) | high << 16; }
+HO_INLINE vu vh_set(uint16_t value) { return ho_join_halves(value, value); }
+HO_INLINE vu vh_add(vu a, vu b) { return ho_join_halves(a + b, (a >> 16) + (b >> 16)); }
+HO_INLINE vu vh_gt_signed(vu a, vu b) {
+    return ho_join_halves(-(vu)((int16_t)a > (int16_t)b),
+                          -(vu)((int16_t)(a >> 16) > (int16_t)(b >> 16)));
+}
+HO_INLINE vu vh_max_signed(vu a, vu b) { return b ^ ((a ^ b) & vh_gt_signed(a, b)); }
+
+/* Floats. vf_max and vf_min give b when either is NaN or both are zero. */
+HO_INLINE vf vf_set(float value) { return value; }
+HO_INLINE vu vf_bits(vf a) { return ho_f32_bits(a); }
+HO_INLINE vf vf_from_bits(vu a) { return ho_f32_from_bits(a); }
+HO_INLINE vf vf_add(vf a, vf b) { return a + b; }
+HO_INLINE vf vf_sub(vf a, vf b) { return a - b; }
+HO_INLINE vf vf_mul(vf a, vf b) { return a * b; }
+HO_INLINE vf vf_div(vf a, vf b) { return a / b; }
+HO_INLINE vf vf_sqrt(vf a) { return sqrtf(a); }
+HO_INLINE vf vf_fma(vf a, vf b, vf c) { return fmaf(a, b, c); }
+HO_INLINE vf vf_abs(vf a) { return fabsf(a); }
+HO_INLINE vf vf_neg(vf a) { return -a; }
+HO_INLINE vf vf_max(vf a, vf b) { return a > b ? a : b; }
+HO_INLINE vf vf_min(vf a, vf b) { return a < b ? a : b; }
+HO_INLINE vm vf_eq(vf a, vf b) { return a == b; }
+HO_INLINE vm vf_lt(vf a, vf b) { return a < b; }
+HO_INLINE vm vf_le(vf a, vf b) { return a <= b; }
+HO_INLINE vm vf_isnan(vf a) { return a != a; }
+HO_INLINE vf vf_select(vm mask, vf yes, vf no) { return mask ? yes : no; }
+
+/* Truth values. vm_bits has lane i in bit i. */
+HO_INLINE vm vm_and(vm a, vm b) { return a && b; }
+HO_INLINE vm vm_or(vm a, vm b) { return a || b; }
+HO_INLINE uint32_t vm_bits(vm a) { return a; }
+
+/* Across lanes: lane i gets lane i + distance, for i < distance, a constant power of two under
+ * HO_LANES. The other lanes are unspecified. */
+HO_INLINE vu vu_move_down(vu a, int distance) { return distance ? 0 : a; }
+HO_INLINE uint32_t vu_first(vu a) { return a; }
+
+/* Memory: HO_LANES consecutive words. */
+HO_INLINE vu vu_load(const void *from) {
+    vu word;
+    HO_COPY_ELEMENT(vu, &word, from);
+    return word;
+}
+HO_INLINE void vu_store(void *to, vu a) { HO_COPY_ELEMENT(vu, to, &a); }
+HO_INLINE vf vf_load(const void *from) { return vf_from_bits(vu_load(from)); }
+HO_INLINE void vf_store(void *to, vf a) { vu_store(to, vf_bits(a)); }
+
+/* Memory: HO_LANES consecutive 16-bit values, in the high halves. Loads zero the low halves, and
+ * stores ignore them. */
+HO_INLINE vu vu_load_high(const void *from) {
+    uint16_t half;
+    HO_COPY_ELEMENT(uint16_t, &half, from);
+    return (vu)half << 16;
+}
+HO_INLINE void vu_store_high(void *to, vu a) {
+    const uint16_t half = (uint16_t)(a >> 16);
+    HO_COPY_ELEMENT(uint16_t, to, &half);
+}
+
+/* Memory: HO_LANES consecutive float16 values. The store rounds to nearest even. */
+HO_INLINE vf vf_load_f16(const void *from) {
+    return ho_f16_to_f32((uint16_t)(vu_load_high(from) >> 16));
+}
+HO_INLINE void vf_store_f16(void *to, vf a) { vu_store_high(to, (vu)ho_f16_from_f32(a) << 16); }
+
+/* Memory: the 2 * HO_LANES halves of a comparison's result, as bytes of 1 or 0. */
+HO_INLINE void vh_store_bools(void *to, vu a) {
+    ((uint8_t *)to)[0] = a & 1;
+    ((uint8_t *)to)[1] = a >> 16 & 1;
+}
+
+#endif

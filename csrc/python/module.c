@@ -1,0 +1,30 @@
+/* halfops._core: the entry point. */
+#define HO_IMPORTS_NUMPY
+#include "python/module.h"
+
+#include "core/base.h"
+
+/* In order of dependence. */
+static int (*const parts[])(PyObject *) = {
+    ho_init_runtime,
+};
+
+/* NumPy keeps a dtype for the life of the process, so the module's state is global too. */
+static struct PyModuleDef definition = {
+    PyModuleDef_HEAD_INIT,
+    .m_name = "halfops._core",
+    .m_size = -1,
+};
+
+PyMODINIT_FUNC PyInit__core(void) {
+    if (PyArray_ImportNumPyAPI() < 0 || PyUFunc_ImportUFuncAPI() < 0) {
+        return NULL;
+    }
+    PyObject *module = PyModule_Create(&definition);
+    for (size_t i = 0; module && i < HO_COUNT_OF(parts); i++) {
+        if (parts[i](module) < 0) {
+            Py_CLEAR(module);
+        }
+    }
+    return module;
+}

@@ -1,0 +1,23 @@
+/* Python's and NumPy's headers, set up for a module of several files, and the parts of the module.
+ * Every file in python/ includes this first. */
+#ifndef HALFOPS_PYTHON_MODULE_H
+#define HALFOPS_PYTHON_MODULE_H
+
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+
+#define NPY_NO_DEPRECATED_API NPY_2_4_API_VERSION
+#define NPY_TARGET_VERSION NPY_2_4_API_VERSION
+#define PY_ARRAY_UNIQUE_SYMBOL ho_numpy_array_api
+#define PY_UFUNC_UNIQUE_SYMBOL ho_numpy_ufunc_api
+#if !defined(HO_IMPORTS_NUMPY)
+#define NO_IMPORT_ARRAY
+#define NO_IMPORT_UFUNC
+#endif
+#include <numpy/arrayobject.h>
+#include <numpy/ufuncobject.h>
+
+/* Each adds its part to the module, and returns 0, or -1 with an exception set. */
+int ho_init_runtime(PyObject *module);
+
+#endif

@@ -1,0 +1,67 @@
+/* The thread count and the CPU target, for halfops/_runtime.py. */
+#include "python/module.h"
+
+#include "runtime/dispatch.h"
+#include "runtime/pool.h"
+
+static PyObject *get_num_threads(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(ignored)) {
+    return PyLong_FromLong(ho_pool_threads());
+}
+
+static PyObject *set_num_threads(PyObject *Py_UNUSED(module), PyObject *argument) {
+    const Py_ssize_t count = PyNumber_AsSsize_t(argument, NULL);
+    if (count == -1 && PyErr_Occurred()) {
+        return NULL;
+    }
+    if (count < 1 || count > HO_MAX_THREADS) {
+        return PyErr_Format(PyExc_ValueError, "n is %R; the number of threads must be from 1 to %d",
+                            argument, HO_MAX_THREADS);
+    }
+    ho_pool_set_threads((int)count);
+    Py_RETURN_NONE;
+}
+
+static PyObject *cpu_targets(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(ignored)) {
+    PyObject *names = PyList_New(0);
+    const ho_kernels *target;
+    for (int i = 0; names && (target = ho_cpu_target(i)); i++) {
+        PyObject *name = PyUnicode_FromString(target->name);
+        if (!name || PyList_Append(names, name) < 0) {
+            Py_CLEAR(names);
+        }
+        Py_XDECREF(name);
+    }
+    return names;
+}
+
+static PyObject *get_cpu_target(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(ignored)) {
+    return PyUnicode_FromString(ho_cpu()->name);
+}
+
+static PyObject *set_cpu_target(PyObject *Py_UNUSED(module), PyObject *argument) {
+    const char *name = PyUnicode_AsUTF8(argument);
+    if (!name) {
+        return NULL;
+    }
+    if (!ho_cpu_select(name)) {
+        return PyErr_Format(PyExc_ValueError, "this processor has no target %R", argument);
+    }
+    Py_RETURN_NONE;
+}
+
+static PyMethodDef methods[] = {
+    {"get_num_threads", get_num_threads, METH_NOARGS, NULL},
+    {"set_num_threads", set_num_threads, METH_O, NULL},
+    {"cpu_targets", cpu_targets, METH_NOARGS, NULL},
+    {"get_cpu_target", get_cpu_target, METH_NOARGS, NULL},
+    {"set_cpu_target", set_cpu_target, METH_O, NULL},
+    {NULL, NULL, 0, NULL},
+};
+
+int ho_init_runtime(PyObject *module) {
+    ho_pool_init();
+    if (PyModule_AddIntConstant(module, "MAX_THREADS", HO_MAX_THREADS) < 0) {
+        return -1;
+    }
+    return PyModule_AddFunctions(module, methods);
+}

@@ -1,0 +1,41 @@
+/* All that depends on the operating system or the processor family. */
+#ifndef HALFOPS_RUNTIME_PLATFORM_H
+#define HALFOPS_RUNTIME_PLATFORM_H
+
+#include "core/base.h"
+
+#include <pthread.h>
+typedef pthread_mutex_t ho_mutex;
+typedef pthread_cond_t ho_condition;
+
+/* Neither is ever destroyed. A forked child initialises its copies again. */
+void ho_mutex_init(ho_mutex *mutex);
+void ho_mutex_lock(ho_mutex *mutex);
+void ho_mutex_unlock(ho_mutex *mutex);
+void ho_condition_init(ho_condition *condition);
+void ho_condition_wait(ho_condition *condition, ho_mutex *mutex);
+void ho_condition_wake_all(ho_condition *condition);
+
+/* Starts a detached thread that receives no signals. False if the system refuses. */
+bool ho_thread_start(void *(*run)(void *), void *argument);
+void ho_thread_yield(void);
+void ho_on_fork_in_child(void (*handler)(void));
+int ho_usable_cores(void);
+int64_t ho_monotonic_ns(void);
+
+/* NULL on failure. A library stays loaded for good. */
+void *ho_library_open(const char *name);
+void *ho_library_symbol(void *library, const char *name);
+
+bool ho_cpu_has_avx2(void);
+/* Tells the processor that the thread is waiting in a loop. */
+void ho_cpu_relax(void);
+
+/* Kernels run between these two. Entering selects round-to-nearest with subnormals kept and no
+ * traps, whatever another library has set. Leaving restores the thread's mode and its exception
+ * flags, so a kernel's own arithmetic raises nothing. */
+typedef uint64_t ho_fp_state;
+ho_fp_state ho_fp_enter(void);
+void ho_fp_leave(ho_fp_state saved);
+
+#endif

@@ -1,0 +1,63 @@
+/* Processor features and the floating-point control register. */
+#include "runtime/platform.h"
+
+#if defined(__x86_64__)
+#include <cpuid.h>
+#include <xmmintrin.h>
+
+bool ho_cpu_has_avx2(void) {
+    const unsigned needed = bit_FMA | bit_OSXSAVE | bit_AVX | bit_F16C;
+    unsigned a, b, c, d;
+    if (!__get_cpuid(1, &a, &b, &c, &d) || (c & needed) != needed) {
+        return false;
+    }
+    /* The operating system must save the XMM and YMM registers. */
+    __asm__ volatile("xgetbv" : "=a"(a), "=d"(d) : "c"(0));
+    return (a & 6) == 6 && __get_cpuid_count(7, 0, &a, &b, &c, &d) && (b & bit_AVX2);
+}
+
+void ho_cpu_relax(void) { _mm_pause(); }
+
+/* Writing MXCSR stalls the pipeline, so it is written only when it has to change. */
+enum { MXCSR_FLAGS = 0x3f, MXCSR_DEFAULT = 0x1f80 };
+
+ho_fp_state ho_fp_enter(void) {
+    const unsigned saved = _mm_getcsr();
+    if ((saved & ~(unsigned)MXCSR_FLAGS) != MXCSR_DEFAULT) {
+        _mm_setcsr(MXCSR_DEFAULT);
+    }
+    return saved;
+}
+
+void ho_fp_leave(ho_fp_state saved) {
+    if (_mm_getcsr() != saved) {
+        _mm_setcsr((unsigned)saved);
+    }
+}
+
+#elif defined(__aarch64__)
+
+bool ho_cpu_has_avx2(void) { return false; }
+
+void ho_cpu_relax(void) { __asm__ volatile("yield"); }
+
+/* The state is FPCR above FPSR. An FPCR of zero is the default mode. */
+ho_fp_state ho_fp_enter(void) {
+    uint64_t control, status;
+    __asm__ volatile("mrs %0, fpcr\n\tmrs %1, fpsr" : "=r"(control), "=r"(status));
+    if (control != 0) {
+        __asm__ volatile("msr fpcr, xzr" ::: "memory");
+    }
+    return control << 32 | (uint32_t)status;
+}
+
+void ho_fp_leave(ho_fp_state saved) {
+    if (saved >> 32 != 0) {
+        __asm__ volatile("msr fpcr, %0" : : "r"(saved >> 32) : "memory");
+    }
+    __asm__ volatile("msr fpsr, %0" : : "r"(saved & 0xffffffffu) : "memory");
+}
+
+#else
+#error "halfops supports x86-64 and AArch64"
+#endif

@@ -1,0 +1,37 @@
+/* A small thread pool. OpenMP is not used because libgomp hangs in a forked child. */
+#ifndef HALFOPS_RUNTIME_POOL_H
+#define HALFOPS_RUNTIME_POOL_H
+
+#include "core/base.h"
+
+enum { HO_MAX_THREADS = 1024 };
+
+/* Set in the result of ho_parallel, beside the tasks' own flags, when tasks were left undone. */
+enum { HO_INTERRUPTED = 1 << 16 };
+
+/* Work that is cut into tasks. The cut must not depend on the number of threads, so that results
+ * do not either. */
+typedef struct {
+    /* Returns flags, such as HO_FP_OVERFLOW. Runs between ho_fp_enter and ho_fp_leave. */
+    unsigned (*run)(void *context, int64_t task);
+    void *context;
+    int64_t tasks;
+    /* Roughly how long all the tasks take on one thread. It decides how many threads help. */
+    double nanoseconds;
+    /* Optional. The calling thread asks it now and then during long work; true abandons the rest.
+     */
+    bool (*interrupted)(void);
+} ho_work;
+
+/* Runs every task and returns the OR of their flags. The calling thread takes part, and does it all
+ * if the work is small, the pool is busy or no thread can be started. Any thread may call this. */
+unsigned ho_parallel(const ho_work *work);
+
+/* Call once, before anything else here. */
+void ho_pool_init(void);
+
+/* The number of threads that may work on one call, the caller included. */
+int ho_pool_threads(void);
+void ho_pool_set_threads(int count);
+
+#endif

@@ -1,0 +1,101 @@
+/* The lane vocabulary of core/lane.h for AVX2 with FMA and F16C. */
+#ifndef HALFOPS_SIMD_AVX2_H
+#define HALFOPS_SIMD_AVX2_H
+
+#include <immintrin.h>
+
+#include "core/formats.h"
+
+#define HO_LANES 8
+typedef __m256 vf;
+typedef __m256i vu;
+typedef __m256 vm;
+
+HO_INLINE vu vf_bits(vf a) { return _mm256_castps_si256(a); }
+HO_INLINE vf vf_from_bits(vu a) { return _mm256_castsi256_ps(a); }
+
+HO_INLINE vu vu_set(uint32_t value) { return _mm256_set1_epi32((int32_t)value); }
+HO_INLINE vu vu_iota(void) { return _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7); }
+HO_INLINE vu vu_add(vu a, vu b) { return _mm256_add_epi32(a, b); }
+HO_INLINE vu vu_sub(vu a, vu b) { return _mm256_sub_epi32(a, b); }
+HO_INLINE vu vu_mul(vu a, vu b) { return _mm256_mullo_epi32(a, b); }
+HO_INLINE vu vu_and(vu a, vu b) { return _mm256_and_si256(a, b); }
+HO_INLINE vu vu_or(vu a, vu b) { return _mm256_or_si256(a, b); }
+HO_INLINE vu vu_xor(vu a, vu b) { return _mm256_xor_si256(a, b); }
+HO_INLINE vu vu_shl(vu a, int count) { return _mm256_slli_epi32(a, count); }
+HO_INLINE vu vu_shr(vu a, int count) { return _mm256_srli_epi32(a, count); }
+HO_INLINE vu vu_shr_signed(vu a, int count) { return _mm256_srai_epi32(a, count); }
+HO_INLINE vu vu_max_signed(vu a, vu b) { return _mm256_max_epi32(a, b); }
+HO_INLINE vu vu_min_signed(vu a, vu b) { return _mm256_min_epi32(a, b); }
+HO_INLINE vm vu_gt_signed(vu a, vu b) { return vf_from_bits(_mm256_cmpgt_epi32(a, b)); }
+HO_INLINE vm vu_eq(vu a, vu b) { return vf_from_bits(_mm256_cmpeq_epi32(a, b)); }
+HO_INLINE vu vu_select(vm mask, vu yes, vu no) {
+    return vf_bits(_mm256_blendv_ps(vf_from_bits(no), vf_from_bits(yes), mask));
+}
+
+HO_INLINE vu vh_set(uint16_t value) { return _mm256_set1_epi16((int16_t)value); }
+HO_INLINE vu vh_add(vu a, vu b) { return _mm256_add_epi16(a, b); }
+HO_INLINE vu vh_gt_signed(vu a, vu b) { return _mm256_cmpgt_epi16(a, b); }
+HO_INLINE vu vh_max_signed(vu a, vu b) { return _mm256_max_epi16(a, b); }
+
+HO_INLINE vf vf_set(float value) { return _mm256_set1_ps(value); }
+HO_INLINE vf vf_add(vf a, vf b) { return _mm256_add_ps(a, b); }
+HO_INLINE vf vf_sub(vf a, vf b) { return _mm256_sub_ps(a, b); }
+HO_INLINE vf vf_mul(vf a, vf b) { return _mm256_mul_ps(a, b); }
+HO_INLINE vf vf_div(vf a, vf b) { return _mm256_div_ps(a, b); }
+HO_INLINE vf vf_sqrt(vf a) { return _mm256_sqrt_ps(a); }
+HO_INLINE vf vf_fma(vf a, vf b, vf c) { return _mm256_fmadd_ps(a, b, c); }
+HO_INLINE vf vf_abs(vf a) { return _mm256_andnot_ps(vf_set(-0.0f), a); }
+HO_INLINE vf vf_neg(vf a) { return _mm256_xor_ps(vf_set(-0.0f), a); }
+HO_INLINE vf vf_max(vf a, vf b) { return _mm256_max_ps(a, b); }
+HO_INLINE vf vf_min(vf a, vf b) { return _mm256_min_ps(a, b); }
+HO_INLINE vm vf_eq(vf a, vf b) { return _mm256_cmp_ps(a, b, _CMP_EQ_OQ); }
+HO_INLINE vm vf_lt(vf a, vf b) { return _mm256_cmp_ps(a, b, _CMP_LT_OQ); }
+HO_INLINE vm vf_le(vf a, vf b) { return _mm256_cmp_ps(a, b, _CMP_LE_OQ); }
+HO_INLINE vm vf_isnan(vf a) { return _mm256_cmp_ps(a, a, _CMP_UNORD_Q); }
+HO_INLINE vf vf_select(vm mask, vf yes, vf no) { return _mm256_blendv_ps(no, yes, mask); }
+
+HO_INLINE vm vm_and(vm a, vm b) { return _mm256_and_ps(a, b); }
+HO_INLINE vm vm_or(vm a, vm b) { return _mm256_or_ps(a, b); }
+HO_INLINE uint32_t vm_bits(vm a) { return (uint32_t)_mm256_movemask_ps(a); }
+
+HO_INLINE vu vu_move_down(vu a, int distance) {
+    switch (distance) {
+    case 4: return _mm256_castsi128_si256(_mm256_extracti128_si256(a, 1));
+    case 2: return _mm256_shuffle_epi32(a, 0x0e);
+    default: return _mm256_shuffle_epi32(a, 0x01);
+    }
+}
+HO_INLINE uint32_t vu_first(vu a) { return (uint32_t)_mm_cvtsi128_si32(_mm256_castsi256_si128(a)); }
+
+HO_INLINE vu vu_load(const void *from) { return _mm256_loadu_si256((const __m256i *)from); }
+HO_INLINE void vu_store(void *to, vu a) { _mm256_storeu_si256((__m256i *)to, a); }
+HO_INLINE vf vf_load(const void *from) { return _mm256_loadu_ps((const float *)from); }
+HO_INLINE void vf_store(void *to, vf a) { _mm256_storeu_ps((float *)to, a); }
+
+/* The broadcast is part of the load, which leaves one in-lane shuffle. */
+HO_INLINE vu vu_load_high(const void *from) {
+    const vu spread = _mm256_setr_epi32(0x01008080, 0x03028080, 0x05048080, 0x07068080, 0x09088080,
+                                        0x0b0a8080, 0x0d0c8080, 0x0f0e8080);
+    const __m128i halves = _mm_loadu_si128((const __m128i *)from);
+    return _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(halves), spread);
+}
+HO_INLINE void vu_store_high(void *to, vu a) {
+    const vu packed = _mm256_shuffle_epi8(a, _mm256_set1_epi64x(0x0f0e0b0a07060302));
+    _mm_storeu_si128((__m128i *)to, _mm256_castsi256_si128(_mm256_permute4x64_epi64(packed, 0x08)));
+}
+
+HO_INLINE vf vf_load_f16(const void *from) {
+    return _mm256_cvtph_ps(_mm_loadu_si128((const __m128i *)from));
+}
+HO_INLINE void vf_store_f16(void *to, vf a) {
+    _mm_storeu_si128((__m128i *)to, _mm256_cvtps_ph(a, _MM_FROUND_TO_NEAREST_INT));
+}
+
+HO_INLINE void vh_store_bools(void *to, vu a) {
+    const __m128i bytes =
+        _mm_packs_epi16(_mm256_castsi256_si128(a), _mm256_extracti128_si256(a, 1));
+    _mm_storeu_si128((__m128i *)to, _mm_abs_epi8(bytes));
+}
+
+#endif

@@ -1,0 +1,13 @@
+"""bfloat16 for NumPy, with reductions and optimizer steps on vector units, threads and CUDA."""
+
+from halfops import _runtime
+from halfops._runtime import get_num_threads, set_num_threads
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "get_num_threads",
+    "set_num_threads",
+]
+
+_runtime.apply_environment()

@@ -1,0 +1,41 @@
+"""The thread count and the CPU target, and the environment variables that set them."""
+
+import operator
+import os
+
+from halfops import _core
+
+
+def set_num_threads(n: int) -> None:
+    """Let each call use up to `n` threads, the caller's included. Results do not depend on it."""
+    try:
+        count = operator.index(n)
+    except TypeError:
+        raise TypeError(f"n is {n!r}; the number of threads must be an int") from None
+    _core.set_num_threads(count)
+
+
+def get_num_threads() -> int:
+    """Return the number of threads that a call may use."""
+    return _core.get_num_threads()
+
+
+def _thread_count(text: str) -> int | None:
+    text = text.strip()
+    return min(int(text), _core.MAX_THREADS) if text.isdecimal() and int(text) > 0 else None
+
+
+def apply_environment() -> None:
+    """Read HALFOPS_NUM_THREADS, OMP_NUM_THREADS and HALFOPS_CPU. An empty one counts as unset."""
+    if text := os.environ.get("HALFOPS_NUM_THREADS"):
+        if (count := _thread_count(text)) is None:
+            raise ValueError(f"HALFOPS_NUM_THREADS is {text!r}; it must be a positive integer")
+        _core.set_num_threads(count)
+    # OpenMP allows a list, one count for each level of nesting. A bad value is not ours to refuse.
+    elif count := _thread_count(os.environ.get("OMP_NUM_THREADS", "").partition(",")[0]):
+        _core.set_num_threads(count)
+
+    if target := os.environ.get("HALFOPS_CPU", "").strip().lower():
+        if target not in (targets := _core.cpu_targets()):
+            raise ValueError(f"HALFOPS_CPU is {target!r}; this processor runs {', '.join(targets)}")
+        _core.set_cpu_target(target)

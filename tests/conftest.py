@@ -1,0 +1,36 @@
+import pytest
+from hypothesis import HealthCheck, settings
+
+import halfops
+from halfops import _core
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=60,
+    suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _restore_runtime():
+    target, threads = _core.get_cpu_target(), halfops.get_num_threads()
+    yield
+    _core.set_cpu_target(target)
+    halfops.set_num_threads(threads)
+
+
+@pytest.fixture(params=_core.cpu_targets())
+def cpu_target(request):
+    """Runs the test on each CPU target that this machine has."""
+    _core.set_cpu_target(request.param)
+    return request.param
+
+
+@pytest.fixture(params=[1, 2, 5], ids="{}threads".format)
+def threads(request):
+    halfops.set_num_threads(request.param)
+    return request.param
