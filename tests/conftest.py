@@ -1,7 +1,10 @@
+import contextlib
+
 import pytest
 from hypothesis import HealthCheck, settings
 
 import halfops
+from backends import BACKENDS, open_backend
 from halfops import _core
 
 settings.register_profile(
@@ -34,3 +37,10 @@ def cpu_target(request):
 def threads(request):
     halfops.set_num_threads(request.param)
     return request.param
+
+
+@pytest.fixture(params=BACKENDS)
+def backend(request):
+    """Runs the test on each CPU target, on device arrays, and on host arrays staged to a GPU."""
+    with contextlib.closing(open_backend(request.param)) as opened:
+        yield opened
