@@ -1,0 +1,147 @@
+#include "ops/loop.h"
+
+#include "runtime/dispatch.h"
+#include "runtime/platform.h"
+#include "runtime/pool.h"
+
+/* The buffers of all operands together stay in the first-level cache. */
+enum { BUFFER_BYTES = 4096 };
+/* A task is a whole number of these, and takes about TASK_NS. Under two tasks nothing is shared. */
+enum { TASK_UNIT = 2048, TASK_NS = 5000 };
+
+/* What overlap between the operands allows, from most to least. */
+typedef enum { ANY_ORDER, BLOCKS_IN_ORDER, ELEMENTS_IN_ORDER } ordering;
+
+typedef struct {
+    const ho_loop *loop;
+    char *const *data;
+    const intptr_t *strides;
+    int64_t count, task_size;
+    unsigned buffered; /* Bit i is set if operand i goes through a buffer. */
+} loop_call;
+
+static ordering pair_ordering(const loop_call *call, int in, int out) {
+    const int64_t in_stride = call->strides[in], in_size = call->loop->sizes[in];
+    const int64_t stride = call->strides[out], size = call->loop->sizes[out];
+    const int64_t lead = (int64_t)((uintptr_t)call->data[in] - (uintptr_t)call->data[out]);
+    const int64_t in_span = in_stride * (call->count - 1), span = stride * (call->count - 1);
+    if (lead + ho_min(in_span, 0) >= ho_max(span, 0) + size ||
+        lead + ho_max(in_span, 0) + in_size <= ho_min(span, 0)) {
+        return ANY_ORDER;
+    }
+    const int64_t period = ho_abs(stride);
+    if (in_stride != stride || period < ho_max(in_size, size)) {
+        return ELEMENTS_IN_ORDER;
+    }
+    if (lead == 0) {
+        return ANY_ORDER;
+    }
+    const int64_t phase = (lead % period + period) % period;
+    if (phase >= size && phase + in_size <= period) {
+        return ANY_ORDER; /* Interleaved, like the fields of a record. */
+    }
+    return (lead > 0) == (stride > 0) ? BLOCKS_IN_ORDER : ELEMENTS_IN_ORDER;
+}
+
+static ordering call_ordering(const loop_call *call) {
+    const ho_loop *loop = call->loop;
+    int64_t order = ANY_ORDER;
+    for (int out = loop->inputs; out < loop->inputs + loop->outputs; out++) {
+        if (ho_abs(call->strides[out]) < loop->sizes[out]) {
+            return ELEMENTS_IN_ORDER;
+        }
+        for (int in = 0; in < loop->inputs; in++) {
+            order = ho_max(order, pair_ordering(call, in, out));
+        }
+    }
+    return (ordering)order;
+}
+
+static unsigned run_elements(const loop_call *call) {
+    const ho_loop *loop = call->loop;
+    unsigned flags = 0;
+    for (int64_t index = 0; index < call->count; index++) {
+        char *element[HO_MAX_OPERANDS];
+        for (int i = 0; i < loop->inputs + loop->outputs; i++) {
+            element[i] = call->data[i] + index * call->strides[i];
+        }
+        flags |= loop->kernel(element, 1, loop->context);
+    }
+    return flags;
+}
+
+static void copy_strided(char *to, int64_t to_stride, const char *from, int64_t from_stride,
+                         int64_t count, int size) {
+    for (int64_t i = 0; i < count; i++) {
+        memcpy(to + i * to_stride, from + i * from_stride, (size_t)size);
+    }
+}
+
+static unsigned run_blocks(const loop_call *call, int64_t first, int64_t end) {
+    const ho_loop *loop = call->loop;
+    const int operands = loop->inputs + loop->outputs;
+    _Alignas(64) char buffers[HO_MAX_OPERANDS][BUFFER_BYTES];
+    int64_t block = end - first;
+    for (int i = 0; i < operands; i++) {
+        if (call->buffered >> i & 1 && block * loop->sizes[i] > BUFFER_BYTES) {
+            block = BUFFER_BYTES / loop->sizes[i];
+        }
+    }
+    unsigned flags = 0;
+    for (int64_t start = first; start < end; start += block) {
+        const int64_t count = ho_min(block, end - start);
+        char *data[HO_MAX_OPERANDS];
+        for (int i = 0; i < operands; i++) {
+            char *const home = call->data[i] + start * call->strides[i];
+            data[i] = call->buffered >> i & 1 ? buffers[i] : home;
+            /* A scalar is spread over its buffer once. */
+            if (data[i] != home && i < loop->inputs && (call->strides[i] != 0 || start == first)) {
+                copy_strided(data[i], loop->sizes[i], home, call->strides[i], count,
+                             loop->sizes[i]);
+            }
+        }
+        flags |= loop->kernel(data, count, loop->context);
+        for (int i = loop->inputs; i < operands; i++) {
+            if (call->buffered >> i & 1) {
+                copy_strided(call->data[i] + start * call->strides[i], call->strides[i], data[i],
+                             loop->sizes[i], count, loop->sizes[i]);
+            }
+        }
+    }
+    return flags;
+}
+
+static unsigned run_task(void *context, int64_t task) {
+    const loop_call *call = context;
+    const int64_t first = task * call->task_size;
+    return run_blocks(call, first, ho_min(first + call->task_size, call->count));
+}
+
+unsigned ho_loop_run(const ho_loop *loop, char *const *data, const intptr_t *strides,
+                     int64_t count) {
+    if (count <= 0) {
+        return 0;
+    }
+    loop_call call = {.loop = loop, .data = data, .strides = strides, .count = count};
+    const ordering order = count == 1 ? ANY_ORDER : call_ordering(&call);
+    for (int i = 0; count > 1 && i < loop->inputs + loop->outputs; i++) {
+        /* An input that runs ahead of the output is copied before the kernel writes over it. */
+        if (strides[i] != loop->sizes[i] || (order == BLOCKS_IN_ORDER && i < loop->inputs)) {
+            call.buffered |= 1u << i;
+        }
+    }
+    const double nanoseconds = (double)count * loop->nanoseconds;
+    if (nanoseconds >= 2 * TASK_NS && order == ANY_ORDER && ho_pool_threads() > 1) {
+        call.task_size = ho_round_up((int64_t)(TASK_NS / loop->nanoseconds) + 1, TASK_UNIT);
+        return ho_parallel(&(ho_work){.run = run_task,
+                                      .context = &call,
+                                      .tasks = ho_ceil_div(count, call.task_size),
+                                      .nanoseconds = nanoseconds});
+    }
+    const ho_fp_state saved = ho_fp_enter();
+    const unsigned flags = order == ELEMENTS_IN_ORDER ? run_elements(&call)
+                           : call.buffered            ? run_blocks(&call, 0, count)
+                                                      : loop->kernel(data, count, loop->context);
+    ho_fp_leave(saved);
+    return flags;
+}
