@@ -1,13 +1,16 @@
 """bfloat16 for NumPy, with reductions and optimizer steps on vector units, threads and CUDA."""
 
-from halfops import _runtime
+from halfops import _dtype, _runtime
+from halfops._core import bfloat16
 from halfops._runtime import get_num_threads, set_num_threads
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "bfloat16",
     "get_num_threads",
     "set_num_threads",
 ]
 
+_dtype.register_names()
 _runtime.apply_environment()

@@ -1,3 +1,11 @@
+from typing import Any
+
+import numpy as np
+
+# The dtype
+class bfloat16(np.floating[Any]):
+    def __new__(cls, value: object = 0, /) -> bfloat16: ...
+
 # Runtime
 MAX_THREADS: int
 

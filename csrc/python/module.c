@@ -7,6 +7,7 @@
 /* In order of dependence. */
 static int (*const parts[])(PyObject *) = {
     ho_init_runtime,
+    ho_init_dtype,
 };
 
 /* NumPy keeps a dtype for the life of the process, so the module's state is global too. */

@@ -19,5 +19,6 @@
 
 /* Each adds its part to the module, and returns 0, or -1 with an exception set. */
 int ho_init_runtime(PyObject *module);
+int ho_init_dtype(PyObject *module);
 
 #endif
