@@ -2,6 +2,15 @@
  * table of them. The target defines HO_TARGET_TABLE and HO_TARGET_NAME. */
 #include "kernels/table.h"
 
+#include "kernels/classify.h"
+#include "kernels/gather.h"
+#include "kernels/logaddexp.h"
+
 const ho_kernels HO_TARGET_TABLE = {
     .name = HO_TARGET_NAME,
+    .gather = gather,
+    .scatter = scatter,
+    .classify = {classify_bf16, classify_f16, classify_f32},
+    .logaddexp = {logaddexp_bf16, logaddexp_f16, logaddexp_f32},
+    .logaddexp2 = {logaddexp2_bf16, logaddexp2_f16, logaddexp2_f32},
 };

@@ -2,6 +2,7 @@
 #ifndef HALFOPS_KERNELS_TABLE_H
 #define HALFOPS_KERNELS_TABLE_H
 
+#include "core/classes.h"
 #include "core/formats.h"
 
 /* Contiguous arrays of any alignment. An output may be the same memory as an input. */
@@ -10,6 +11,11 @@ typedef void (*ho_binary_kernel)(const void *a, const void *b, void *out, int64_
 typedef struct {
     const char *name;
 
+    /* Copies of `count` elements of `size` bytes, to and from contiguous memory. No overlap. */
+    void (*gather)(void *to, const void *from, int64_t stride, int64_t count, int size);
+    void (*scatter)(void *to, int64_t stride, const void *from, int64_t count, int size);
+
+    void (*classify[HO_INPUT_FORMATS])(const void *x, void *bools, int64_t count, ho_class which);
     ho_binary_kernel logaddexp[HO_INPUT_FORMATS];
     ho_binary_kernel logaddexp2[HO_INPUT_FORMATS];
 } ho_kernels;

@@ -1,0 +1,42 @@
+/* isnan, isinf and isfinite of an array, as bytes of 1 or 0. */
+#ifndef HALFOPS_KERNELS_CLASSIFY_H
+#define HALFOPS_KERNELS_CLASSIFY_H
+
+#include "core/classes.h"
+
+HO_INLINE void classify_halves(ho_bit_range range, const char *x, uint8_t *out, int64_t count) {
+    /* Offsetting both sides by the sign bit turns the unsigned comparison into a signed one. */
+    const vu offset = vh_set((uint16_t)(0x8000 - range.first));
+    const vu limit = vh_set((uint16_t)(0x8000 + range.count));
+    const int64_t step = (int64_t)2 * HO_LANES;
+    int64_t i = 0;
+    for (; i + step <= count; i += step) {
+        const vu magnitudes = vu_and(vu_load(x + 2 * i), vh_set(0x7fff));
+        vh_store_bools(out + i, vh_gt_signed(limit, vh_add(magnitudes, offset)));
+    }
+    for (; i < count; i++) {
+        uint16_t bits;
+        memcpy(&bits, x + 2 * i, sizeof bits);
+        out[i] = ho_is_in_range(range, bits & 0x7fffu);
+    }
+}
+
+static void classify_bf16(const void *x, void *out, int64_t count, ho_class which) {
+    classify_halves(ho_class_range(which, HO_BF16), x, out, count);
+}
+
+static void classify_f16(const void *x, void *out, int64_t count, ho_class which) {
+    classify_halves(ho_class_range(which, HO_F16), x, out, count);
+}
+
+/* The compiler vectorises this one. */
+static void classify_f32(const void *x, void *out, int64_t count, ho_class which) {
+    const ho_bit_range range = ho_class_range(which, HO_F32);
+    for (int64_t i = 0; i < count; i++) {
+        uint32_t bits;
+        memcpy(&bits, (const char *)x + 4 * i, sizeof bits);
+        ((uint8_t *)out)[i] = ho_is_in_range(range, bits & 0x7fffffffu);
+    }
+}
+
+#endif

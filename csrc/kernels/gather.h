@@ -1,0 +1,60 @@
+/* Copies between strided and contiguous elements. The compiler vectorises the cases in which it is
+ * shown a constant stride. */
+#ifndef HALFOPS_KERNELS_GATHER_H
+#define HALFOPS_KERNELS_GATHER_H
+
+#include "core/base.h"
+
+HO_INLINE void copy_elements(char *restrict to, int64_t to_stride, const char *restrict from,
+                             int64_t from_stride, int64_t count, int64_t size) {
+    for (int64_t i = 0; i < count; i++) {
+        memcpy(to + i * to_stride, from + i * from_stride, (size_t)size);
+    }
+}
+
+HO_INLINE void gather_sized(char *to, const char *from, int64_t stride, int64_t count,
+                            int64_t size) {
+    if (stride == 0) {
+        copy_elements(to, size, from, 0, count, size);
+    } else if (stride == -size) {
+        copy_elements(to, size, from, -size, count, size);
+    } else if (stride == 2 * size) {
+        copy_elements(to, size, from, 2 * size, count, size);
+    } else if (stride == 3 * size) {
+        copy_elements(to, size, from, 3 * size, count, size);
+    } else if (stride == 4 * size) {
+        copy_elements(to, size, from, 4 * size, count, size);
+    } else {
+        copy_elements(to, size, from, stride, count, size);
+    }
+}
+
+static void gather(void *to, const void *from, int64_t stride, int64_t count, int size) {
+    if (stride == size) {
+        memcpy(to, from, (size_t)(count * size));
+        return;
+    }
+    switch (size) {
+    case 1: copy_elements(to, 1, from, stride, count, 1); break;
+    case 2: gather_sized(to, from, stride, count, 2); break;
+    case 4: gather_sized(to, from, stride, count, 4); break;
+    case 8: copy_elements(to, 8, from, stride, count, 8); break;
+    default: copy_elements(to, size, from, stride, count, size);
+    }
+}
+
+static void scatter(void *to, int64_t stride, const void *from, int64_t count, int size) {
+    if (stride == size) {
+        memcpy(to, from, (size_t)(count * size));
+        return;
+    }
+    switch (size) {
+    case 1: copy_elements(to, stride, from, 1, count, 1); break;
+    case 2: copy_elements(to, stride, from, 2, count, 2); break;
+    case 4: copy_elements(to, stride, from, 4, count, 4); break;
+    case 8: copy_elements(to, stride, from, 8, count, 8); break;
+    default: copy_elements(to, stride, from, size, count, size);
+    }
+}
+
+#endif
