@@ -38,6 +38,13 @@
 
 #define HO_COUNT_OF(array) (sizeof(array) / sizeof((array)[0]))
 
+/* The GPU needs an element's natural alignment, and would copy byte by byte if not told so. */
+#if defined(__CUDA_ARCH__)
+#define HO_COPY_ELEMENT(type, to, from) (*(type *)(to) = *(const type *)(from))
+#else
+#define HO_COPY_ELEMENT(type, to, from) memcpy(to, from, sizeof(type))
+#endif
+
 /* NumPy's limit on the number of dimensions. */
 enum { HO_MAX_DIMS = 64 };
 

@@ -7,7 +7,7 @@
 #include "core/base.h"
 
 /* The first HO_INPUT_FORMATS formats are those that kernels compute on. */
-typedef enum { HO_BF16, HO_F16, HO_F32, HO_F64, HO_BOOL, HO_I16, HO_I64 } ho_format;
+typedef enum { HO_BF16, HO_F16, HO_F32, HO_F64, HO_BOOL, HO_I16, HO_I64, HO_ABSENT } ho_format;
 enum { HO_INPUT_FORMATS = 3 };
 
 HO_INLINE int ho_format_size(ho_format format) {
@@ -120,6 +120,31 @@ HO_INLINE uint16_t ho_f16_from_f32(float value) {
 
 HO_INLINE uint16_t ho_f16_from_f64(double value) {
     return ho_f16_from_f32(ho_f32_round_to_odd(value));
+}
+
+/* One element of an input format. */
+HO_INLINE float ho_load_as_f32(ho_format format, const void *from) {
+    if (format == HO_F32) {
+        float value;
+        HO_COPY_ELEMENT(float, &value, from);
+        return value;
+    }
+    uint16_t bits;
+    HO_COPY_ELEMENT(uint16_t, &bits, from);
+    return format == HO_BF16 ? ho_bf16_to_f32(bits) : ho_f16_to_f32(bits);
+}
+
+/* One element of any floating-point format. */
+HO_INLINE void ho_store_f64_as(ho_format format, void *to, double value) {
+    if (format == HO_F32) {
+        const float narrow = (float)value;
+        HO_COPY_ELEMENT(float, to, &narrow);
+    } else if (format == HO_F64) {
+        HO_COPY_ELEMENT(double, to, &value);
+    } else {
+        const uint16_t bits = format == HO_BF16 ? ho_bf16_from_f64(value) : ho_f16_from_f64(value);
+        HO_COPY_ELEMENT(uint16_t, to, &bits);
+    }
 }
 
 #endif

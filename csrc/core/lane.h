@@ -19,12 +19,6 @@ typedef float vf;
 typedef uint32_t vu;
 typedef bool vm;
 
-#if defined(__CUDA_ARCH__)
-#define HO_COPY_ELEMENT(type, to, from) (*(type *)(to) = *(const type *)(from))
-#else
-#define HO_COPY_ELEMENT(type, to, from) memcpy(to, from, sizeof(type))
-#endif
-
 /* Words. Shift counts are constants from 1 to 31. */
 HO_INLINE vu vu_set(uint32_t value) { return value; }
 HO_INLINE vu vu_iota(void) { return 0; }

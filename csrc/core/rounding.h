@@ -6,9 +6,9 @@
 
 HO_INLINE vf vf_load_as(ho_format format, const void *from) {
     switch (format) {
-    case HO_BF16: return vf_from_bits(vu_load_high(from));
     case HO_F16: return vf_load_f16(from);
-    default: return vf_load(from);
+    case HO_F32: return vf_load(from);
+    default: return vf_from_bits(vu_load_high(from));
     }
 }
 
@@ -41,6 +41,59 @@ HO_INLINE void vf_store_as(ho_format format, void *to, vf x) {
     case HO_F16: vf_store_f16(to, x); break;
     default: vf_store(to, x);
     }
+}
+
+/* Stores what vf_round_nearest or vf_round_by gave. Of any other 16-bit format, such as a
+ * remainder's int16, it stores the high halves. */
+HO_INLINE void vf_store_rounded(ho_format format, void *to, vf x) {
+    switch (format) {
+    case HO_F16: vf_store_f16(to, x); break;
+    case HO_F32: vf_store(to, x); break;
+    default: vu_store_high(to, vf_bits(x));
+    }
+}
+
+/* The spacing of float16 at a magnitude under 2^16. */
+HO_INLINE vf vf_f16_spacing(vf magnitude) {
+    const vf binade = vf_from_bits(vu_and(vf_bits(magnitude), vu_set(0x7f800000)));
+    return vf_mul(vf_max(binade, vf_set(0x1p-14f)), vf_set(0x1p-10f));
+}
+
+/* `magnitude` with the sign of x; but x itself if that is NaN or beyond float16's last binade. */
+HO_INLINE vf vf_f16_assemble(vf x, vf magnitude) {
+    const vu bits = vu_or(vf_bits(magnitude), vu_and(vf_bits(x), vu_set(0x80000000)));
+    return vf_select(vf_lt(vf_abs(x), vf_set(0x1p16f)), vf_from_bits(bits), x);
+}
+
+HO_INLINE vf vf_nearest_f16(vf x) {
+    const vf magnitude = vf_abs(x), shifter = vf_mul(vf_f16_spacing(magnitude), vf_set(0x1p23f));
+    return vf_f16_assemble(x, vf_sub(vf_add(magnitude, shifter), shifter));
+}
+
+HO_INLINE vf vf_carry_to_f16(vf x, vu increment) {
+    const vf magnitude = vf_abs(x), spacing = vf_f16_spacing(magnitude);
+    const vf nearest = vf_abs(vf_nearest_f16(x));
+    const vf inner = vf_select(vf_lt(magnitude, nearest), vf_sub(nearest, spacing), nearest);
+    /* 65535 - increment as a float, from the low bits of 2^23. */
+    const vf threshold =
+        vf_sub(vf_from_bits(vu_xor(increment, vu_set(0x4b00ffff))), vf_set(0x1p23f));
+    const vm away =
+        vf_lt(vf_mul(threshold, spacing), vf_mul(vf_sub(magnitude, inner), vf_set(65535)));
+    return vf_f16_assemble(x, vf_select(away, vf_add(inner, spacing), inner));
+}
+
+/* Rounds away from zero if the dropped fraction of a unit, plus increment / 2^16, makes a whole
+ * one. So 0 truncates, 0xffff rounds away, and a random increment rounds without bias. */
+HO_INLINE vf vf_round_by(ho_format format, vf x, vu increment) {
+    switch (format) {
+    case HO_BF16: return vf_from_bits(vf_carry_to_bf16(x, increment));
+    case HO_F16: return vf_carry_to_f16(x, increment);
+    default: return x;
+    }
+}
+
+HO_INLINE vf vf_round_nearest(ho_format format, vf x) {
+    return format == HO_BF16 ? vf_from_bits(vf_nearest_bf16(x)) : x;
 }
 
 #endif

@@ -3,8 +3,11 @@
 #include "kernels/table.h"
 
 #include "kernels/classify.h"
+#include "kernels/fold.h"
 #include "kernels/gather.h"
 #include "kernels/logaddexp.h"
+#include "kernels/rounded_cast.h"
+#include "kernels/step.h"
 
 const ho_kernels HO_TARGET_TABLE = {
     .name = HO_TARGET_NAME,
@@ -13,4 +16,7 @@ const ho_kernels HO_TARGET_TABLE = {
     .classify = {classify_bf16, classify_f16, classify_f32},
     .logaddexp = {logaddexp_bf16, logaddexp_f16, logaddexp_f32},
     .logaddexp2 = {logaddexp2_bf16, logaddexp2_f16, logaddexp2_f32},
+    .rounded_cast = cast_block,
+    .step = step_block,
+    .fold = {EACH_FOLD(FOLD_TABLE_ROW)},
 };

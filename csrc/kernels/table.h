@@ -4,6 +4,7 @@
 
 #include "core/classes.h"
 #include "core/formats.h"
+#include "kernels/block.h"
 
 /* Contiguous arrays of any alignment. An output may be the same memory as an input. */
 typedef void (*ho_binary_kernel)(const void *a, const void *b, void *out, int64_t count);
@@ -18,6 +19,9 @@ typedef struct {
     void (*classify[HO_INPUT_FORMATS])(const void *x, void *bools, int64_t count, ho_class which);
     ho_binary_kernel logaddexp[HO_INPUT_FORMATS];
     ho_binary_kernel logaddexp2[HO_INPUT_FORMATS];
+    void (*rounded_cast)(const ho_cast *cast, const ho_block *block);
+    void (*step)(const ho_step_form *form, const ho_step_scalars *scalars, const ho_block *block);
+    ho_fold_kernel fold[HO_FOLDS][HO_INPUT_FORMATS];
 } ho_kernels;
 
 #endif

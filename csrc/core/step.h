@@ -1,0 +1,130 @@
+/* One optimizer step on one element. Adagrad is Adam without a first moment, with both weights of
+ * the second equal to 1 and no bias correction. The formula needs a lane vocabulary; the types do
+ * not. */
+#ifndef HALFOPS_CORE_STEP_H
+#define HALFOPS_CORE_STEP_H
+
+#include "core/formats.h"
+#include "core/random.h"
+
+/* The arrays of one parameter. */
+enum { HO_PARAM, HO_GRAD, HO_MOMENTUM, HO_SQUARES, HO_MAX_SQUARES, HO_REMAINDER, HO_SLOTS };
+
+/* What decides the shape of the code. Kernels pass constants for the common cases. */
+typedef struct {
+    ho_format formats[HO_SLOTS]; /* HO_ABSENT for an array that is not given */
+    bool stochastic;
+} ho_step_form;
+
+/* The forms that get code of their own, on the CPU and the GPU. Any other is correct but slower.
+ * X(name, param, grad, momentum, squares, remainder), all rounded stochastically. */
+#define HO_COMMON_STEPS(X)                                                                         \
+    X(adam_bf16, HO_BF16, HO_BF16, HO_BF16, HO_BF16, HO_ABSENT)                                    \
+    X(adam_mixed, HO_BF16, HO_BF16, HO_F32, HO_F32, HO_ABSENT)                                     \
+    X(adam_remainder, HO_BF16, HO_BF16, HO_F32, HO_F32, HO_I16)                                    \
+    X(adam_f32, HO_F32, HO_F32, HO_F32, HO_F32, HO_ABSENT)                                         \
+    X(adagrad_mixed, HO_BF16, HO_BF16, HO_ABSENT, HO_F32, HO_ABSENT)
+
+HO_INLINE ho_step_form ho_common_step(ho_format param, ho_format grad, ho_format momentum,
+                                      ho_format squares, ho_format remainder) {
+    const ho_step_form form = {{param, grad, momentum, squares, HO_ABSENT, remainder}, true};
+    return form;
+}
+
+HO_INLINE bool ho_same_step_form(ho_step_form a, ho_step_form b) {
+    bool same = a.stochastic == b.stochastic;
+    for (int slot = 0; slot < HO_SLOTS; slot++) {
+        same = same && a.formats[slot] == b.formats[slot];
+    }
+    return same;
+}
+
+/* Each is computed in double and rounded once. */
+typedef struct {
+    float grad_scale;  /* negative to maximize */
+    float grad_decay;  /* weight decay that is added to the gradient */
+    float param_scale; /* decoupled weight decay: 1 - lr * weight_decay */
+    float momentum_keep, momentum_gain, squares_keep, squares_gain;
+    float root_scale; /* 1 / sqrt(1 - beta2^step) */
+    float eps;
+    float step_size; /* -lr / (1 - beta1^step) */
+    ho_random_key key;
+} ho_step_scalars;
+
+#if defined(HO_LANES)
+#include "core/rounding.h"
+
+/* The float32 weight that a bfloat16 one and its remainder, in the high halves, stand for. A weight
+ * that was overwritten with zero or infinity may not fit its old remainder, and then stands alone.
+ */
+HO_INLINE vf vf_join_master(vf weight, vf remainder) {
+    const vf master = vf_from_bits(vu_add(vf_bits(weight), vu_shr_signed(vf_bits(remainder), 16)));
+    return vf_select(vf_isnan(master), weight, master);
+}
+
+HO_INLINE vf vf_round_state(ho_step_form form, int slot, vf x, vu draw) {
+    return form.stochastic ? vf_round_by(form.formats[slot], x, draw)
+                           : vf_round_nearest(form.formats[slot], x);
+}
+
+/* x holds what vf_load_as gives for each slot, and receives what vf_store_rounded takes. The update
+ * uses the moments before they are rounded. */
+HO_INLINE void vf_step(ho_step_form form, ho_step_scalars s, vf x[HO_SLOTS], vu index) {
+    const bool has_remainder = form.formats[HO_REMAINDER] != HO_ABSENT;
+    const vu random = vu_random(s.key, index);
+    vf param = has_remainder ? vf_join_master(x[HO_PARAM], x[HO_REMAINDER]) : x[HO_PARAM];
+    vf grad = vf_mul(x[HO_GRAD], vf_set(s.grad_scale));
+    if (s.grad_decay != 0) {
+        grad = vf_fma(param, vf_set(s.grad_decay), grad);
+    }
+
+    vf direction = grad;
+    if (form.formats[HO_MOMENTUM] != HO_ABSENT) {
+        direction =
+            vf_fma(grad, vf_set(s.momentum_gain), vf_mul(x[HO_MOMENTUM], vf_set(s.momentum_keep)));
+        x[HO_MOMENTUM] = vf_round_state(form, HO_MOMENTUM, direction, vu_second_draw(random));
+    }
+    vf squares = vf_fma(vf_mul(grad, vf_set(s.squares_gain)), grad,
+                        vf_mul(x[HO_SQUARES], vf_set(s.squares_keep)));
+    x[HO_SQUARES] = vf_round_state(form, HO_SQUARES, squares, vu_third_draw(random));
+    if (form.formats[HO_MAX_SQUARES] != HO_ABSENT) {
+        /* The same draw as above keeps the stored maximum from falling below the stored moment. */
+        squares = vf_select(vf_isnan(squares), squares, vf_max(squares, x[HO_MAX_SQUARES]));
+        x[HO_MAX_SQUARES] = vf_round_state(form, HO_MAX_SQUARES, squares, vu_third_draw(random));
+    }
+
+    const vf denominator = vf_fma(vf_sqrt(squares), vf_set(s.root_scale), vf_set(s.eps));
+    param = vf_fma(vf_div(direction, denominator), vf_set(s.step_size),
+                   vf_mul(param, vf_set(s.param_scale)));
+    if (has_remainder) {
+        const vu master = vf_carry_to_bf16(param, vu_set(0));
+        x[HO_PARAM] = vf_from_bits(vu_add(master, vu_set(0x8000)));
+        x[HO_REMAINDER] = vf_from_bits(vu_shl(master, 16));
+    } else {
+        x[HO_PARAM] = vf_round_state(form, HO_PARAM, param, vu_first_draw(random));
+    }
+}
+
+/* Steps the HO_LANES elements at byte offset `element * size` of each array. */
+HO_INLINE void vf_step_at(ho_step_form form, ho_step_scalars s, char *const data[HO_SLOTS],
+                          int64_t element, vu index) {
+    vf x[HO_SLOTS];
+    HO_UNROLL
+    for (int slot = 0; slot < HO_SLOTS; slot++) {
+        const ho_format format = form.formats[slot];
+        x[slot] = format == HO_ABSENT
+                      ? vf_set(0)
+                      : vf_load_as(format, data[slot] + element * ho_format_size(format));
+    }
+    vf_step(form, s, x, index);
+    HO_UNROLL
+    for (int slot = 0; slot < HO_SLOTS; slot++) {
+        const ho_format format = form.formats[slot];
+        if (format != HO_ABSENT && slot != HO_GRAD) {
+            vf_store_rounded(format, data[slot] + element * ho_format_size(format), x[slot]);
+        }
+    }
+}
+#endif
+
+#endif

@@ -1,0 +1,65 @@
+/* What the kernels behind the halfops functions are handed. */
+#ifndef HALFOPS_KERNELS_BLOCK_H
+#define HALFOPS_KERNELS_BLOCK_H
+
+#include "core/cast.h"
+#include "core/reduction.h"
+#include "core/step.h"
+
+/* Contiguous elements of several operands, from an elementwise walk. */
+enum { HO_BLOCK_GRAIN = 32 };
+typedef struct {
+    char *data[HO_SLOTS];
+    int64_t count; /* a multiple of HO_BLOCK_GRAIN */
+    /* Each element's index in C order: indices[i], or first_index + i if that is NULL. */
+    const uint32_t *indices;
+    uint32_t first_index;
+} ho_block;
+
+/* A matrix that is folded to `count` values, each from `length` elements. Element i of value j is
+ *   by rows:     i elements and j * stride bytes past `data`, with length >= HO_PANEL_MIN;
+ *   by columns:  j elements and i * stride bytes past `data`, with count >= HO_PANEL_MIN. */
+enum { HO_PANEL_MIN = 16 };
+typedef struct {
+    const char *data;
+    int64_t stride;
+    int length, count;
+    bool by_columns;
+} ho_panel;
+
+/* A row is folded in this many interleaved parts, and those by halving, whatever the vector width.
+ */
+enum { HO_ROW_PARTS = 64 };
+
+/* With c and s the center and scale of a value: */
+typedef enum {
+    HO_FOLD_SUM,       /* the sum of x */
+    HO_FOLD_DEVIATION, /* the sum of s x - c */
+    HO_FOLD_MAGNITUDE, /* the sum of s |x| */
+    HO_FOLD_SQUARE,    /* the sum of (s x - c)^2 */
+    HO_FOLD_EXP,       /* the sum of exp(x - c), for x <= c */
+    HO_FOLD_KEY,       /* the largest key; one fold for each ho_preparation, in its order */
+    HO_FOLD_MAGNITUDE_KEY,
+    HO_FOLD_NEGATED_KEY,
+    HO_FOLD_FIND, /* the first i whose key is at least c */
+    HO_FOLD_NEGATED_FIND,
+    HO_FOLDS
+} ho_fold;
+
+typedef union {
+    float value;
+    int32_t integer;
+} ho_word;
+
+/* `centers` and `scales` are read only by the folds that use them. */
+typedef void (*ho_fold_kernel)(const ho_panel *panel, const ho_word *centers, const float *scales,
+                               ho_word *out);
+
+#if defined(HO_LANES)
+HO_INLINE vu block_indices(const ho_block *block, int64_t i) {
+    return block->indices ? vu_load(block->indices + i)
+                          : vu_add(vu_set(block->first_index + (uint32_t)i), vu_iota());
+}
+#endif
+
+#endif

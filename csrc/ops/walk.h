@@ -1,0 +1,30 @@
+/* An elementwise walk over several N-dimensional arrays, in the memory order of the first. */
+#ifndef HALFOPS_OPS_WALK_H
+#define HALFOPS_OPS_WALK_H
+
+#include "kernels/block.h"
+#include "ops/array.h"
+
+/* Points into itself: do not copy. */
+typedef struct {
+    ho_dims dims;
+    ho_array arrays[HO_SLOTS]; /* views with the shape of `dims` */
+    unsigned present;          /* a bit for each operand that is not HO_ABSENT */
+    unsigned dense;            /* a bit for each operand that is contiguous in the walk's order */
+    bool permuted;             /* The index is wanted, and differs from the position in the walk. */
+    int64_t count;
+} ho_walk;
+
+/* The other arrays broadcast to the first, which is not empty. With `indexed`, blocks carry each
+ * element's index in C order. */
+void ho_walk_plan(ho_walk *walk, const ho_array *arrays, int operands, bool indexed);
+
+/* The indices in C order of `count` elements from position `start`, for a permuted walk. */
+void ho_walk_indices(const ho_walk *walk, int64_t start, int64_t count, uint32_t *indices);
+
+/* Hands the elements from `start` to `end` to `visit` in contiguous blocks. `reads` and `writes`
+ * have a bit for each operand. */
+void ho_walk_range(const ho_walk *walk, int64_t start, int64_t end, unsigned reads, unsigned writes,
+                   void (*visit)(const ho_block *block, const void *context), const void *context);
+
+#endif
