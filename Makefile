@@ -16,6 +16,7 @@ export PYTHONPATH := $(CURDIR)
 groups = $(addprefix $(VENV)/.group-,$(1) $(WITH))
 
 .PHONY: build setup demo test exhaustive bench lint lint-python lint-c clean
+.PHONY: build-sanitized test-cuda-emulated
 .PRECIOUS: $(VENV)/.group-%
 
 build: $(call groups,build)
@@ -28,6 +29,24 @@ demo: build
 
 test: build $(call groups,test)
 	$(BIN)/python -m pytest $(ARGS)
+
+# A second copy of the package, built with AddressSanitizer, and an interpreter that imports it.
+# Python leaks at exit by design. pytest must not capture file descriptors, or a report is lost.
+SANITIZERS := -fsanitize=address,undefined -fno-sanitize-recover=all
+SANITIZED_PYTEST = PYTHONSAFEPATH=1 PYTHONPATH=$(CURDIR)/build/sanitized PYTHONMALLOC=malloc \
+	LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+	ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1:malloc_context_size=8 \
+	$(BIN)/python -m pytest --capture=sys
+
+build-sanitized: $(call groups,build)
+	HALFOPS_CUDA=1 CFLAGS="-g1 $(SANITIZERS)" LDFLAGS="$(SANITIZERS)" \
+		$(BIN)/python setup.py -q build --build-lib build/sanitized
+
+include tests/emulator/rules.mk
+
+test-cuda-emulated: build-sanitized $(EMULATOR)/libcuda.so.1 $(call groups,test)
+	HALFOPS_TEST_CUDA=emulated LD_LIBRARY_PATH=$(CURDIR)/$(EMULATOR) \
+		$(SANITIZED_PYTEST) -m cuda $(ARGS)
 
 exhaustive: build $(call groups,test)
 	$(BIN)/python tests/exhaustive/casts.py

@@ -1,0 +1,60 @@
+/* The CUDA language, as far as the kernels use it, for a host compiler. It is included ahead of
+ * each .cu file. */
+#ifndef HALFOPS_EMULATOR_DEVICE_H
+#define HALFOPS_EMULATOR_DEVICE_H
+
+#include "core/base.h"
+#include "grid.h"
+
+/* Forced inlining and unrolling change no result, and take minutes to compile with sanitizers. */
+#undef HO_INLINE
+#undef HO_UNROLL
+#define HO_INLINE [[maybe_unused]] static inline
+#define HO_UNROLL
+
+#define __host__
+#define __device__
+#define __forceinline__ inline
+#define __noinline__
+#define __align__(bytes) __attribute__((aligned(bytes)))
+/* One block runs at a time, so one copy serves them all. */
+#define __shared__ static
+
+#define HO_KERNEL(name, Parameters, resident) EMULATED_KERNEL(name, Parameters, resident)
+#define EMULATED_KERNEL(name, Parameters, resident)                                                \
+    static void name(const Parameters &p);                                                         \
+    static const emulator::Registration name##_registration(                                       \
+        {#name, sizeof(Parameters), resident,                                                      \
+         [](const void *p) { name(*static_cast<const Parameters *>(p)); }});                       \
+    static void name(const Parameters &p)
+
+using emulator::blockIdx;
+using emulator::gridDim;
+using emulator::threadIdx;
+
+/* With the device's alignment, which UBSan enforces. */
+struct alignas(8) uint2 {
+    unsigned x, y;
+};
+struct alignas(16) uint4 {
+    unsigned x, y, z, w;
+};
+inline uint2 make_uint2(unsigned x, unsigned y) { return {x, y}; }
+inline uint4 make_uint4(unsigned x, unsigned y, unsigned z, unsigned w) { return {x, y, z, w}; }
+
+inline void __syncthreads(const char *file = __builtin_FILE(), int line = __builtin_LINE()) {
+    emulator::barrier(file, line);
+}
+
+template <typename T>
+T __shfl_xor_sync(unsigned mask, T value, int distance, const char *file = __builtin_FILE(),
+                  int line = __builtin_LINE()) {
+    static_assert(sizeof(T) == 4 || sizeof(T) == 8);
+    uint64_t bits = 0;
+    memcpy(&bits, &value, sizeof value);
+    bits = emulator::shuffle(mask, bits, distance, file, line);
+    memcpy(&value, &bits, sizeof value);
+    return value;
+}
+
+#endif

@@ -1,0 +1,481 @@
+/* A stand-in for libcuda.so.1, for tests. Where a driver is lenient it is strict: all that touches
+ * a device needs that device's context to be current. tests/cuda_driver.py controls it. */
+#include "allocations.h"
+#include "grid.h"
+#include "streams.h"
+
+#include <algorithm>
+#include <atomic>
+#include <memory>
+#include <mutex>
+#include <string>
+#include <unistd.h>
+
+#pragma GCC visibility push(default)
+#include <cuda.h>
+extern "C" {
+long long emulator_get(const char *name);
+void emulator_set(const char *name, long long value);
+void emulator_fail(const char *function, long long nth, int status);
+}
+#pragma GCC visibility pop
+
+using namespace emulator;
+
+struct CUctx_st {
+    Stream *legacy;
+    size_t allocated_bytes;
+};
+struct CUmod_st {
+    int device;
+};
+struct CUfunc_st {
+    const Kernel *kernel;
+    int device;
+};
+struct CUevent_st {
+    int device;
+    Mark mark;
+};
+struct CUmemPoolHandle_st {
+    int device;
+    size_t release_threshold, reserved_bytes;
+};
+
+namespace {
+
+constexpr int MAX_DEVICES = 2;
+constexpr size_t MAX_PARAMETER_BYTES = 4096;
+
+struct Fault {
+    long long call;
+    CUresult status;
+};
+
+/* Never destroyed: arrays are still being freed while the process exits. */
+struct State {
+    std::mutex mutex;
+    /* Settings, counters, and under each function's name the number of calls to it. */
+    std::map<std::string, long long> values = {{"devices", MAX_DEVICES},
+                                               {"driver_version", CUDA_VERSION},
+                                               {"memory_bytes", 4LL << 30},
+                                               {"multiprocessors", 3},
+                                               {"schedule", 0},
+                                               {"pool_growths", 0}};
+    std::map<std::string, Fault> faults;
+    CUctx_st contexts[MAX_DEVICES] = {};
+    std::deque<CUmod_st> modules;
+    std::deque<CUfunc_st> functions;
+    std::deque<CUevent_st> events;
+    std::deque<CUmemPoolHandle_st> pools;
+    Allocations device_memory, pinned_memory; /* As the host sees them, ahead of the streams. */
+    MappedMemory mapped;
+} &state = *new State;
+
+std::atomic<pid_t> initialised_by;
+
+/* Plain data, so that it outlasts the thread's destructors. */
+thread_local struct {
+    int devices[16];
+    size_t depth;
+    Stream *default_streams[MAX_DEVICES];
+} this_thread;
+
+int current_device() { return this_thread.devices[this_thread.depth - 1]; }
+bool is_device(int device) { return device >= 0 && device < state.values["devices"]; }
+
+/* The prerequisites of a driver function. One that is FINAL ends something, and has done so even
+ * when it reports an injected error: a driver reports the faults of earlier work that way. */
+enum Needs { NOTHING, INIT, CONTEXT, FINAL };
+
+template <typename Body> CUresult call(const char *function, Needs needs, Body body) {
+    if (initialised_by && initialised_by != getpid()) {
+        return CUDA_ERROR_NOT_INITIALIZED;
+    }
+    const std::lock_guard<std::mutex> lock(state.mutex);
+    const long long number = ++state.values[function];
+    if (needs != NOTHING && !initialised_by) {
+        return CUDA_ERROR_NOT_INITIALIZED;
+    }
+    if (needs >= CONTEXT && !this_thread.depth) {
+        return CUDA_ERROR_INVALID_CONTEXT;
+    }
+    const Fault fault = state.faults[function];
+    CUresult status = CUDA_SUCCESS;
+    if (fault.call != number || needs == FINAL) {
+        status = body();
+        state.mapped.open_to(MappedMemory::HOST);
+    }
+    return fault.call == number ? fault.status : status;
+}
+
+template <typename T, typename Value> CUresult answer(T *result, Value value) {
+    *result = value;
+    return CUDA_SUCCESS;
+}
+
+/* Null unless the handle names a stream of the current context. */
+Stream *find_stream(CUstream handle) {
+    const int device = current_device();
+    if (!handle || handle == CU_STREAM_LEGACY) {
+        return state.contexts[device].legacy;
+    }
+    if (handle == CU_STREAM_PER_THREAD) {
+        Stream *&stream = this_thread.default_streams[device];
+        return stream ? stream : stream = &streams.emplace_back(Stream{device, Stream::BLOCKING});
+    }
+    for (Stream &stream : streams) {
+        if (reinterpret_cast<CUstream>(&stream) == handle && stream.device == device) {
+            return &stream;
+        }
+    }
+    return nullptr;
+}
+
+template <typename Body>
+CUresult call_on(CUstream handle, const char *function, Needs needs, Body body) {
+    return call(function, needs, [&] {
+        Stream *const stream = find_stream(handle);
+        return stream ? body(*stream) : CUDA_ERROR_INVALID_HANDLE;
+    });
+}
+
+template <typename Work> CUresult enqueue_on_device(Stream &stream, Work work) {
+    enqueue(stream, [device = stream.device, work] {
+        state.mapped.open_to(device);
+        work();
+    });
+    return CUDA_SUCCESS;
+}
+
+/* At each synchronisation a pool gives back what it holds above its threshold. */
+CUresult trim_pools() {
+    for (CUmemPoolHandle_st &pool : state.pools) {
+        pool.reserved_bytes = std::max(state.contexts[pool.device].allocated_bytes,
+                                       std::min(pool.reserved_bytes, pool.release_threshold));
+    }
+    return CUDA_SUCCESS;
+}
+
+char *address(CUdeviceptr pointer) { return reinterpret_cast<char *>(pointer); }
+
+} // namespace
+
+long long emulator_get(const char *name) {
+    const std::lock_guard<std::mutex> lock(state.mutex);
+    state.values["device_allocations"] = state.device_memory.size();
+    state.values["pinned_allocations"] = state.pinned_memory.size();
+    state.values["allocated_bytes"] = state.contexts[0].allocated_bytes;
+    state.values["context_depth"] = this_thread.depth;
+    return state.values[name];
+}
+
+void emulator_set(const char *name, long long value) {
+    const std::lock_guard<std::mutex> lock(state.mutex);
+    state.values.at(name) = value;
+}
+
+/* The nth call from now returns `status`. Zero cancels that. */
+void emulator_fail(const char *function, long long nth, int status) {
+    const std::lock_guard<std::mutex> lock(state.mutex);
+    state.faults[function] = {nth ? state.values[function] + nth : 0, CUresult(status)};
+}
+
+CUresult cuInit(unsigned flags) {
+    return call("cuInit", NOTHING, [&] {
+        if (flags || !state.values["devices"]) {
+            return flags ? CUDA_ERROR_INVALID_VALUE : CUDA_ERROR_NO_DEVICE;
+        }
+        return answer(&initialised_by, getpid());
+    });
+}
+
+CUresult cuDriverGetVersion(int *version) {
+    return call("cuDriverGetVersion", NOTHING,
+                [&] { return answer(version, state.values["driver_version"]); });
+}
+
+CUresult cuGetErrorName(CUresult status, const char **name) {
+    *name = nullptr;
+    return call("cuGetErrorName", NOTHING, [&] {
+#define NAME(error)                                                                                \
+    case error: return answer(name, #error)
+        switch (status) {
+            NAME(CUDA_ERROR_INVALID_VALUE);
+            NAME(CUDA_ERROR_OUT_OF_MEMORY);
+            NAME(CUDA_ERROR_NOT_INITIALIZED);
+            NAME(CUDA_ERROR_NO_DEVICE);
+            NAME(CUDA_ERROR_INVALID_DEVICE);
+            NAME(CUDA_ERROR_INVALID_CONTEXT);
+            NAME(CUDA_ERROR_INVALID_HANDLE);
+            NAME(CUDA_ERROR_NOT_FOUND);
+            NAME(CUDA_ERROR_UNKNOWN);
+        default: return CUDA_ERROR_INVALID_VALUE;
+        }
+    });
+}
+
+CUresult cuDeviceGetCount(int *count) {
+    return call("cuDeviceGetCount", INIT, [&] { return answer(count, state.values["devices"]); });
+}
+
+CUresult cuDeviceGet(CUdevice *device, int ordinal) {
+    return call("cuDeviceGet", INIT, [&] {
+        return is_device(ordinal) ? answer(device, ordinal) : CUDA_ERROR_INVALID_DEVICE;
+    });
+}
+
+CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice device) {
+    return call("cuDeviceGetAttribute", INIT, [&] {
+        if (!is_device(device)) {
+            return CUDA_ERROR_INVALID_DEVICE;
+        }
+        switch (attribute) {
+        case CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT:
+            return answer(value, state.values["multiprocessors"]);
+        case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: return answer(value, 9);
+        case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR: return answer(value, 0);
+        default: return CUDA_ERROR_INVALID_VALUE;
+        }
+    });
+}
+
+CUresult cuDeviceTotalMem(size_t *bytes, CUdevice device) {
+    return call("cuDeviceTotalMem", INIT, [&] {
+        return is_device(device) ? answer(bytes, state.values["memory_bytes"])
+                                 : CUDA_ERROR_INVALID_DEVICE;
+    });
+}
+
+CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device) {
+    return call("cuDevicePrimaryCtxRetain", INIT, [&] {
+        if (!is_device(device)) {
+            return CUDA_ERROR_INVALID_DEVICE;
+        }
+        if (!state.contexts[device].legacy) {
+            state.contexts[device].legacy = &streams.emplace_back(Stream{device, Stream::LEGACY});
+        }
+        return answer(context, &state.contexts[device]);
+    });
+}
+
+CUresult cuCtxPushCurrent(CUcontext context) {
+    return call("cuCtxPushCurrent", INIT, [&] {
+        if (!context || this_thread.depth == std::size(this_thread.devices)) {
+            return CUDA_ERROR_INVALID_CONTEXT;
+        }
+        return answer(&this_thread.devices[this_thread.depth++], context->legacy->device);
+    });
+}
+
+CUresult cuCtxPopCurrent(CUcontext *context) {
+    return call("cuCtxPopCurrent", FINAL, [&] {
+        CUctx_st *const popped = &state.contexts[this_thread.devices[--this_thread.depth]];
+        return context ? answer(context, popped) : CUDA_SUCCESS;
+    });
+}
+
+CUresult cuCtxSynchronize() {
+    return call("cuCtxSynchronize", FINAL, [&] {
+        run_all(current_device());
+        return trim_pools();
+    });
+}
+
+CUresult cuModuleLoadData(CUmodule *module, const void *image) {
+    return call("cuModuleLoadData", CONTEXT, [&] {
+        return image ? answer(module, &state.modules.emplace_back(CUmod_st{current_device()}))
+                     : CUDA_ERROR_INVALID_VALUE;
+    });
+}
+
+CUresult cuModuleGetFunction(CUfunction *function, CUmodule module, const char *name) {
+    return call("cuModuleGetFunction", CONTEXT, [&] {
+        if (!module || module->device != current_device()) {
+            return CUDA_ERROR_INVALID_HANDLE;
+        }
+        const CUfunc_st found{find_kernel(name), module->device};
+        return found.kernel ? answer(function, &state.functions.emplace_back(found))
+                            : CUDA_ERROR_NOT_FOUND;
+    });
+}
+
+CUresult cuOccupancyMaxActiveBlocksPerMultiprocessor(int *blocks, CUfunction function, int,
+                                                     size_t) {
+    return call("cuOccupancyMaxActiveBlocksPerMultiprocessor", CONTEXT, [&] {
+        /* At most two, so that small inputs fill the device and take the plans of large ones. */
+        return function ? answer(blocks, std::min(function->kernel->resident_blocks, 2))
+                        : CUDA_ERROR_INVALID_HANDLE;
+    });
+}
+
+CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y, unsigned grid_z,
+                        unsigned block_x, unsigned block_y, unsigned block_z, unsigned shared_bytes,
+                        CUstream handle, void **parameters, void **extra) {
+    return call_on(handle, "cuLaunchKernel", CONTEXT, [&](Stream &stream) {
+        if (!function || function->device != stream.device) {
+            return CUDA_ERROR_INVALID_HANDLE;
+        }
+        const Kernel &kernel = *function->kernel;
+        const size_t bytes = kernel.parameter_bytes;
+        if (!grid_x || grid_x > INT32_MAX || grid_y != 1 || grid_z != 1 ||
+            block_x != BLOCK_THREADS || block_y != 1 || block_z != 1 || shared_bytes ||
+            parameters || !extra || extra[0] != CU_LAUNCH_PARAM_BUFFER_POINTER ||
+            extra[2] != CU_LAUNCH_PARAM_BUFFER_SIZE || extra[4] != CU_LAUNCH_PARAM_END ||
+            *static_cast<size_t *>(extra[3]) != bytes || bytes > MAX_PARAMETER_BYTES) {
+            return CUDA_ERROR_INVALID_VALUE;
+        }
+        const char *const first = static_cast<char *>(extra[1]);
+        const auto copy = std::make_shared<std::vector<char>>(first, first + bytes);
+        const long long schedule = state.values["schedule"]++;
+        return enqueue_on_device(stream, [&kernel, grid_x, copy, schedule] {
+            run_grid(kernel, grid_x, copy->data(), schedule);
+        });
+    });
+}
+
+CUresult cuMemPoolCreate(CUmemoryPool *pool, const CUmemPoolProps *properties) {
+    return call("cuMemPoolCreate", INIT, [&] {
+        CUmemPoolProps expected{};
+        expected.allocType = CU_MEM_ALLOCATION_TYPE_PINNED;
+        expected.location.type = CU_MEM_LOCATION_TYPE_DEVICE;
+        const int device = expected.location.id = properties->location.id;
+        if (memcmp(properties, &expected, sizeof expected) || !is_device(device)) {
+            return CUDA_ERROR_INVALID_VALUE;
+        }
+        return answer(pool, &state.pools.emplace_back(CUmemPoolHandle_st{device, 0, 0}));
+    });
+}
+
+CUresult cuMemPoolSetAttribute(CUmemoryPool pool, CUmemPool_attribute attribute, void *value) {
+    return call("cuMemPoolSetAttribute", INIT, [&] {
+        return pool && attribute == CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
+                   ? answer(&pool->release_threshold, *static_cast<cuuint64_t *>(value))
+                   : CUDA_ERROR_INVALID_VALUE;
+    });
+}
+
+CUresult cuMemAllocFromPoolAsync(CUdeviceptr *pointer, size_t bytes, CUmemoryPool pool,
+                                 CUstream handle) {
+    return call_on(handle, "cuMemAllocFromPoolAsync", CONTEXT, [&](Stream &stream) {
+        if (!pool || pool->device != stream.device || !bytes) {
+            return CUDA_ERROR_INVALID_VALUE;
+        }
+        size_t &allocated = state.contexts[pool->device].allocated_bytes;
+        const size_t limit = state.values["memory_bytes"];
+        char *const memory = bytes <= limit && allocated <= limit - bytes
+                                 ? state.device_memory.add(bytes, pool->device)
+                                 : nullptr;
+        if (!memory) {
+            return CUDA_ERROR_OUT_OF_MEMORY;
+        }
+        allocated += bytes;
+        state.values["pool_growths"] += allocated > pool->reserved_bytes;
+        pool->reserved_bytes = std::max(pool->reserved_bytes, allocated);
+        __asan_poison_memory_region(memory, bytes);
+        enqueue(stream, [=] { state.mapped.map(memory, {bytes, pool->device}); });
+        return answer(pointer, reinterpret_cast<CUdeviceptr>(memory));
+    });
+}
+
+CUresult cuMemFreeAsync(CUdeviceptr pointer, CUstream handle) {
+    return call_on(handle, "cuMemFreeAsync", FINAL, [&](Stream &stream) {
+        const auto freed = state.device_memory.extract(address(pointer));
+        if (!freed) {
+            return CUDA_ERROR_INVALID_VALUE;
+        }
+        state.contexts[freed.mapped().device].allocated_bytes -= freed.mapped().bytes;
+        enqueue(stream, [=] { state.mapped.unmap(address(pointer)); });
+        return CUDA_SUCCESS;
+    });
+}
+
+CUresult cuMemHostAlloc(void **memory, size_t bytes, unsigned) {
+    return call("cuMemHostAlloc", CONTEXT, [&] {
+        *memory = state.pinned_memory.add(bytes, current_device());
+        return *memory ? CUDA_SUCCESS : CUDA_ERROR_OUT_OF_MEMORY;
+    });
+}
+
+CUresult cuMemFreeHost(void *memory) {
+    return call("cuMemFreeHost", FINAL, [&] {
+        if (!state.pinned_memory.erase(static_cast<char *>(memory))) {
+            return CUDA_ERROR_INVALID_VALUE;
+        }
+        free(memory);
+        return CUDA_SUCCESS;
+    });
+}
+
+CUresult cuMemcpyHtoDAsync(CUdeviceptr to, const void *from, size_t bytes, CUstream handle) {
+    return call_on(handle, "cuMemcpyHtoDAsync", CONTEXT, [&](Stream &stream) {
+        if (!bytes || !state.device_memory.holding(address(to), bytes)) {
+            return bytes ? CUDA_ERROR_INVALID_VALUE : CUDA_SUCCESS;
+        }
+        /* Pinned memory is read when the stream gets there, and pageable memory now. */
+        std::shared_ptr<char[]> copy;
+        if (!state.pinned_memory.holding(from, bytes)) {
+            copy.reset(new char[bytes]);
+            from = memcpy(copy.get(), from, bytes);
+        }
+        return enqueue_on_device(stream,
+                                 [to, from, bytes, copy] { memcpy(address(to), from, bytes); });
+    });
+}
+
+CUresult cuMemcpyDtoHAsync(void *to, CUdeviceptr from, size_t bytes, CUstream handle) {
+    return call_on(handle, "cuMemcpyDtoHAsync", CONTEXT, [&](Stream &stream) {
+        if (!bytes || !state.device_memory.holding(address(from), bytes)) {
+            return bytes ? CUDA_ERROR_INVALID_VALUE : CUDA_SUCCESS;
+        }
+        return enqueue_on_device(stream, [=] { memcpy(to, address(from), bytes); });
+    });
+}
+
+CUresult cuPointerGetAttribute(void *value, CUpointer_attribute attribute, CUdeviceptr pointer) {
+    return call("cuPointerGetAttribute", INIT, [&] {
+        const Allocation *found = state.device_memory.holding(address(pointer), 1);
+        found = found ? found : state.pinned_memory.holding(address(pointer), 1);
+        return found && attribute == CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
+                   ? answer(static_cast<int *>(value), found->device)
+                   : CUDA_ERROR_INVALID_VALUE;
+    });
+}
+
+CUresult cuStreamCreate(CUstream *handle, unsigned flags) {
+    return call("cuStreamCreate", CONTEXT, [&] {
+        const auto kind = flags & CU_STREAM_NON_BLOCKING ? Stream::NON_BLOCKING : Stream::BLOCKING;
+        Stream &stream = streams.emplace_back(Stream{current_device(), kind});
+        return answer(handle, reinterpret_cast<CUstream>(&stream));
+    });
+}
+
+CUresult cuStreamSynchronize(CUstream handle) {
+    return call_on(handle, "cuStreamSynchronize", FINAL, [&](Stream &stream) {
+        run_until(enqueue(stream));
+        return trim_pools();
+    });
+}
+
+CUresult cuStreamWaitEvent(CUstream handle, CUevent event, unsigned flags) {
+    return call_on(handle, "cuStreamWaitEvent", CONTEXT, [&](Stream &stream) {
+        if (!event || flags) {
+            return CUDA_ERROR_INVALID_VALUE;
+        }
+        enqueue(stream, {}, event->mark);
+        return CUDA_SUCCESS;
+    });
+}
+
+CUresult cuEventCreate(CUevent *event, unsigned) {
+    return call("cuEventCreate", CONTEXT, [&] {
+        return answer(event, &state.events.emplace_back(CUevent_st{current_device(), {}}));
+    });
+}
+
+CUresult cuEventRecord(CUevent event, CUstream handle) {
+    return call_on(handle, "cuEventRecord", CONTEXT, [&](Stream &stream) {
+        return event && event->device == stream.device ? answer(&event->mark, enqueue(stream))
+                                                       : CUDA_ERROR_INVALID_HANDLE;
+    });
+}

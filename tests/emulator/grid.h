@@ -1,0 +1,43 @@
+/* Runs a kernel's grid on the calling thread, one CUDA thread at a time. */
+#ifndef HALFOPS_EMULATOR_GRID_H
+#define HALFOPS_EMULATOR_GRID_H
+
+#include <cstddef>
+#include <cstdint>
+
+namespace emulator {
+
+constexpr int WARP_LANES = 32, BLOCK_THREADS = 256;
+
+/* Fills memory that nothing has written. It reads as NaN in every floating-point format. */
+constexpr uint8_t POISON = 0xff;
+
+struct Kernel {
+    const char *name;
+    size_t parameter_bytes;
+    int resident_blocks;
+    void (*run)(const void *parameters);
+};
+
+struct Registration {
+    explicit Registration(const Kernel &kernel);
+};
+
+/* Null if no .cu file defines it. */
+const Kernel *find_kernel(const char *name);
+
+/* Not reentrant. `schedule` picks the order of blocks, warps and lanes: any nine consecutive values
+ * give every pairing of forward, backward and scattered blocks with such threads. */
+void run_grid(const Kernel &kernel, unsigned blocks, const void *parameters, uint64_t schedule);
+
+/* What a running kernel sees. */
+struct Index {
+    unsigned x;
+};
+extern Index threadIdx, blockIdx, gridDim;
+void barrier(const char *file, int line);
+uint64_t shuffle(unsigned mask, uint64_t value, int distance, const char *file, int line);
+
+} // namespace emulator
+
+#endif

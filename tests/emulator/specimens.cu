@@ -1,0 +1,61 @@
+/* Kernels for the emulator's own tests. Each does the right thing unless `p.flawed` is set. */
+
+struct specimen {
+    const unsigned *from;
+    unsigned *to;
+    long long count, flawed;
+};
+
+constexpr unsigned THREADS = 256, ALL_LANES = 0xffffffff;
+
+HO_KERNEL(specimen_copy, specimen, 1) {
+    const long long i = blockIdx.x * THREADS + threadIdx.x;
+    if (i < p.count) {
+        p.to[i] = p.from[i + p.flawed];
+    }
+}
+
+HO_KERNEL(specimen_vector_load, specimen, 1) {
+    *(uint4 *)p.to = *(const uint4 *)(p.from + p.flawed);
+}
+
+HO_KERNEL(specimen_shared_overflow, specimen, 1) {
+    __shared__ unsigned words[THREADS];
+    words[threadIdx.x + p.flawed] = 0;
+    __syncthreads();
+    p.to[threadIdx.x] = words[threadIdx.x];
+}
+
+HO_KERNEL(specimen_divergent_barrier, specimen, 1) {
+    if (threadIdx.x >= 32 * p.flawed) {
+        __syncthreads();
+    }
+}
+
+HO_KERNEL(specimen_divergent_shuffle, specimen, 1) {
+    if (threadIdx.x >= p.flawed) {
+        __shfl_xor_sync(ALL_LANES, 0, 1);
+    }
+}
+
+/* Sums each block's words. The flaw is a missing barrier. */
+HO_KERNEL(specimen_sum, specimen, 1) {
+    __shared__ unsigned partials[THREADS / 32];
+    unsigned sum = p.from[blockIdx.x * THREADS + threadIdx.x];
+    for (int distance = 16; distance; distance /= 2) {
+        sum += __shfl_xor_sync(ALL_LANES, sum, distance);
+    }
+    partials[threadIdx.x / 32] = sum;
+    if (!p.flawed) {
+        __syncthreads();
+    }
+    if (threadIdx.x == 0) {
+        p.to[blockIdx.x] = 0;
+        for (const unsigned partial : partials) {
+            p.to[blockIdx.x] += partial;
+        }
+    }
+}
+
+/* A race: what remains is the index of the thread that ran last. */
+HO_KERNEL(specimen_last_thread, specimen, 1) { *p.to = blockIdx.x * THREADS + threadIdx.x; }
