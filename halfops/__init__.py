@@ -12,5 +12,5 @@ __all__ = [
     "set_num_threads",
 ]
 
-_dtype.register_names()
+_dtype.register()
 _runtime.apply_environment()

@@ -6,6 +6,8 @@ import numpy as np
 class bfloat16(np.floating[Any]):
     def __new__(cls, value: object = 0, /) -> bfloat16: ...
 
+def add_peer_casts(dtype: np.dtype[Any], /) -> bool: ...
+
 # Runtime
 MAX_THREADS: int
 

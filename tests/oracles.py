@@ -2,6 +2,7 @@
 
 import importlib
 import os
+from fractions import Fraction
 
 import numpy as np
 import pytest
@@ -47,3 +48,13 @@ def assert_same_values(actual, expected):
     np.testing.assert_array_equal(actual, expected, strict=True)
     zeros = expected == 0
     np.testing.assert_array_equal(np.signbit(actual)[zeros], np.signbit(expected)[zeros])
+
+
+def bf16_round_exact(fraction):
+    """A Fraction rounded once to the nearest bfloat16, as a float."""
+    size = abs(fraction)
+    exponent = size.numerator.bit_length() - size.denominator.bit_length()
+    exponent -= size < Fraction(2) ** exponent
+    ulp = Fraction(2) ** max(exponent - 7, -133)
+    rounded = round(size / ulp) * ulp
+    return (np.inf if rounded >= 2**128 else float(rounded)) * (-1 if fraction < 0 else 1)

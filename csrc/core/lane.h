@@ -41,6 +41,7 @@ HO_INLINE vu vu_select(vm mask, vu yes, vu no) { return mask ? yes : no; }
 HO_INLINE vu ho_join_halves(uint32_t low, uint32_t high) { return (low & 0xffff) | high << 16; }
 HO_INLINE vu vh_set(uint16_t value) { return ho_join_halves(value, value); }
 HO_INLINE vu vh_add(vu a, vu b) { return ho_join_halves(a + b, (a >> 16) + (b >> 16)); }
+HO_INLINE vu vh_sub(vu a, vu b) { return ho_join_halves(a - b, (a >> 16) - (b >> 16)); }
 HO_INLINE vu vh_gt_signed(vu a, vu b) {
     return ho_join_halves(-(vu)((int16_t)a > (int16_t)b),
                           -(vu)((int16_t)(a >> 16) > (int16_t)(b >> 16)));
@@ -97,6 +98,13 @@ HO_INLINE vu vu_load_high(const void *from) {
 HO_INLINE void vu_store_high(void *to, vu a) {
     const uint16_t half = (uint16_t)(a >> 16);
     HO_COPY_ELEMENT(uint16_t, to, &half);
+}
+
+/* Memory: 2 * HO_LANES consecutive words, as all their low halves and all their high halves. */
+HO_INLINE void vh_load_split(const void *from, vu *low, vu *high) {
+    const vu first = vu_load(from), second = vu_load((const char *)from + 4);
+    *low = ho_join_halves(first, second);
+    *high = ho_join_halves(first >> 16, second >> 16);
 }
 
 /* Memory: HO_LANES consecutive float16 values. The store rounds to nearest even. */

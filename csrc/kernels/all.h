@@ -2,6 +2,8 @@
  * table of them. The target defines HO_TARGET_TABLE and HO_TARGET_NAME. */
 #include "kernels/table.h"
 
+#include "kernels/astype.h"
+
 #include "kernels/classify.h"
 #include "kernels/fold.h"
 #include "kernels/gather.h"
@@ -11,6 +13,8 @@
 
 const ho_kernels HO_TARGET_TABLE = {
     .name = HO_TARGET_NAME,
+    .astype_from = {NULL, astype_from_f16, astype_from_f32, astype_from_f64},
+    .astype_to = {NULL, astype_to_f16, astype_to_f32, astype_to_f64},
     .gather = gather,
     .scatter = scatter,
     .classify = {classify_bf16, classify_f16, classify_f32},

@@ -9,8 +9,14 @@
 /* Contiguous arrays of any alignment. An output may be the same memory as an input. */
 typedef void (*ho_binary_kernel)(const void *a, const void *b, void *out, int64_t count);
 
+/* Returns HO_FP_* flags. */
+typedef unsigned (*ho_astype_kernel)(const void *in, void *out, int64_t count);
+
 typedef struct {
     const char *name;
+
+    /* bfloat16 from and to HO_F16, HO_F32 and HO_F64. */
+    ho_astype_kernel astype_from[HO_F64 + 1], astype_to[HO_F64 + 1];
 
     /* Copies of `count` elements of `size` bytes, to and from contiguous memory. No overlap. */
     void (*gather)(void *to, const void *from, int64_t stride, int64_t count, int size);

@@ -58,14 +58,19 @@ static PyArray_DTypeMeta *common_dtype(PyArray_DTypeMeta *self, PyArray_DTypeMet
 /* A Python float, as for NumPy's own floats: this is what item() and tolist() give. */
 static PyObject *get_item(PyArray_Descr *descr, char *data) {
     const uint16_t bits = ho_load_element(data, PyDataType_ISBYTESWAPPED(descr));
-    return PyFloat_FromDouble(ho_bf16_to_f32(bits));
+    return PyFloat_FromDouble(ho_element_value(bits));
 }
 
-static int set_item(PyArray_Descr *descr, PyObject *value, char *data) {
+static int set_item(PyArray_Descr *descr, PyObject *object, char *data) {
     uint16_t bits;
-    if (ho_bf16_from_object(value, &bits) < 0) {
+    double value;
+    if (Py_IS_TYPE(object, &ho_scalar_type)) {
+        bits = ((ho_scalar *)object)->bits;
+        value = ho_element_value(bits);
+    } else if (ho_object_to_double(object, &value) < 0 || ho_round_and_report(value, &bits) < 0) {
         return -1;
     }
+    ho_note_element(data, value);
     ho_store_element(data, bits, PyDataType_ISBYTESWAPPED(descr));
     return 0;
 }
@@ -158,7 +163,6 @@ PyArray_DTypeMeta ho_bfloat16_dtype = {
             .tp_basicsize = sizeof(_PyArray_LegacyDescr),
             .tp_flags = Py_TPFLAGS_DEFAULT,
             .tp_new = descr_new,
-            .tp_repr = descr_repr,
             .tp_str = descr_str,
             .tp_getset = descr_attributes,
         },
@@ -203,12 +207,22 @@ static int register_dtype(void) {
     return ho_register_on_numpy_2_4(&ho_bfloat16_dtype, &spec, &proto);
 }
 
+static PyMethodDef methods[] = {
+    {"add_peer_casts", ho_add_peer_casts, METH_O, NULL},
+    {NULL, NULL, 0, NULL},
+};
+
 int ho_init_dtype(PyObject *module) {
     PyTypeObject *type = (PyTypeObject *)&ho_bfloat16_dtype;
     Py_SET_TYPE(type, &PyArrayDTypeMeta_Type);
     type->tp_base = &PyArrayDescr_Type;
-    if (ho_ready_scalar_type() < 0 || PyType_Ready(type) < 0 || register_dtype() < 0 ||
-        PyModule_AddType(module, type) < 0) {
+    if (ho_ready_scalar_type() < 0 || PyType_Ready(type) < 0) {
+        return -1;
+    }
+    /* Set late, so that the class has no __repr__: arrays then print "dtype=bfloat16". */
+    type->tp_repr = descr_repr;
+    if (register_dtype() < 0 || ho_add_sort_methods() < 0 || PyModule_AddType(module, type) < 0 ||
+        PyModule_AddFunctions(module, methods) < 0) {
         return -1;
     }
     return PyModule_AddType(module, &ho_scalar_type);

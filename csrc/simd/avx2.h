@@ -35,6 +35,7 @@ HO_INLINE vu vu_select(vm mask, vu yes, vu no) {
 
 HO_INLINE vu vh_set(uint16_t value) { return _mm256_set1_epi16((int16_t)value); }
 HO_INLINE vu vh_add(vu a, vu b) { return _mm256_add_epi16(a, b); }
+HO_INLINE vu vh_sub(vu a, vu b) { return _mm256_sub_epi16(a, b); }
 HO_INLINE vu vh_gt_signed(vu a, vu b) { return _mm256_cmpgt_epi16(a, b); }
 HO_INLINE vu vh_max_signed(vu a, vu b) { return _mm256_max_epi16(a, b); }
 
@@ -83,6 +84,16 @@ HO_INLINE vu vu_load_high(const void *from) {
 HO_INLINE void vu_store_high(void *to, vu a) {
     const vu packed = _mm256_shuffle_epi8(a, _mm256_set1_epi64x(0x0f0e0b0a07060302));
     _mm_storeu_si128((__m128i *)to, _mm256_castsi256_si128(_mm256_permute4x64_epi64(packed, 0x08)));
+}
+
+HO_INLINE void vh_load_split(const void *from, vu *low, vu *high) {
+    const __m128i *quarters = (const __m128i *)from;
+    const vu gather = _mm256_setr_epi32(0x05040100, 0x0d0c0908, 0x07060302, 0x0f0e0b0a, 0x05040100,
+                                        0x0d0c0908, 0x07060302, 0x0f0e0b0a);
+    const vu even = _mm256_shuffle_epi8(_mm256_loadu2_m128i(quarters + 2, quarters), gather);
+    const vu odd = _mm256_shuffle_epi8(_mm256_loadu2_m128i(quarters + 3, quarters + 1), gather);
+    *low = _mm256_unpacklo_epi64(even, odd);
+    *high = _mm256_unpackhi_epi64(even, odd);
 }
 
 HO_INLINE vf vf_load_f16(const void *from) {
