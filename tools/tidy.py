@@ -2,6 +2,8 @@
 
 import os
 import platform
+import re
+import shutil
 import subprocess
 import sys
 import sysconfig
@@ -18,9 +20,31 @@ TARGETS = {
     "target_avx2.c": (("x86_64", "AMD64"), ["-mavx2", "-mfma", "-mf16c"]),
 }
 
+# Kernels are read as the emulator compiles them: as C++, after its stand-in for the CUDA language.
+KERNEL_FLAGS = ["-xc++", "-std=c++17", "-Icuda", "-include", "tests/emulator/device.h"]
+PATTERNS = ["csrc/**/*.c", "cuda/*.cu", "tests/emulator/*.cpp"]
+
+
+def output_of(*command: str) -> str:
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    return (result.stdout + result.stderr).strip()
+
+
+def emulator_flags() -> list[str] | None:
+    """The emulator needs cuda.h, and the sanitizers' headers, which come with the compiler."""
+    if shutil.which("nvcc") is None:
+        return None
+    [cuda] = re.findall(r' INCLUDES="-I([^"]*)"', output_of("nvcc", "--dryrun", "-c", "none.cu"))
+    sanitizers = output_of("c++", "-print-file-name=include")
+    return ["-std=c++17", "-isystem", cuda, "-idirafter", sanitizers]
+
 
 def flags_for(source: Path) -> list[str] | None:
     """The compiler's arguments, or None for a file that this machine cannot parse."""
+    if source.suffix == ".cu":
+        return KERNEL_FLAGS
+    if source.suffix == ".cpp":
+        return emulator_flags()
     machines, flags = TARGETS.get(source.name, ((platform.machine(),), []))
     return C_FLAGS + flags if platform.machine() in machines else None
 
@@ -37,7 +61,8 @@ def is_clean(source: Path) -> bool:
 
 
 def main() -> int:
-    sources = [Path(name) for name in sys.argv[1:]] or sorted(Path("csrc").rglob("*.c"))
+    everything = [path for pattern in PATTERNS for path in sorted(Path().glob(pattern))]
+    sources = [Path(name) for name in sys.argv[1:]] or everything
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         return 0 if all(list(pool.map(is_clean, sources))) else 1
 
