@@ -8,6 +8,9 @@ class bfloat16(np.floating[Any]):
 
 def add_peer_casts(dtype: np.dtype[Any], /) -> bool: ...
 
+# Ufuncs
+def table_ufunc(values: np.ndarray[Any, Any], name: str, doc: str, /) -> np.ufunc: ...
+
 # Runtime
 MAX_THREADS: int
 

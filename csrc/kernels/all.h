@@ -8,6 +8,8 @@
 #include "kernels/fold.h"
 #include "kernels/gather.h"
 #include "kernels/logaddexp.h"
+#include "kernels/pairs.h"
+#include "kernels/products.h"
 #include "kernels/rounded_cast.h"
 #include "kernels/step.h"
 
@@ -23,4 +25,8 @@ const ho_kernels HO_TARGET_TABLE = {
     .rounded_cast = cast_block,
     .step = step_block,
     .fold = {EACH_FOLD(FOLD_TABLE_ROW)},
+    .pairs = {HO_PAIR_FUNCTIONS(PAIR_ENTRY)},
+    .finish_logaddexp = pair_kernel_finish_logaddexp,
+    .dot_rows = dot_rows,
+    .add_rows = add_rows,
 };

@@ -5,6 +5,7 @@
 #include "core/classes.h"
 #include "core/formats.h"
 #include "kernels/block.h"
+#include "kernels/pair_list.h"
 
 /* Contiguous arrays of any alignment. An output may be the same memory as an input. */
 typedef void (*ho_binary_kernel)(const void *a, const void *b, void *out, int64_t count);
@@ -28,6 +29,16 @@ typedef struct {
     void (*rounded_cast)(const ho_cast *cast, const ho_block *block);
     void (*step)(const ho_step_form *form, const ho_step_scalars *scalars, const ho_block *block);
     ho_fold_kernel fold[HO_FOLDS][HO_INPUT_FORMATS];
+
+    /* The bfloat16 ufuncs. */
+    ho_pair_kernel pairs[HO_PAIR_COUNT];
+    ho_pair_kernel finish_logaddexp;
+    /* On aligned bfloat16 rows of `length`, `stride` bytes apart. The first adds each row's product
+     * with the vector to its total; the second adds each row, times its weight, to the sums. */
+    void (*dot_rows)(const char *matrix, int64_t stride, int64_t rows, const char *vector,
+                     int64_t length, double *totals);
+    void (*add_rows)(const char *matrix, int64_t stride, int64_t rows, const char *weights,
+                     int64_t length, float *sums);
 } ho_kernels;
 
 #endif

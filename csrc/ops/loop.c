@@ -70,13 +70,6 @@ static unsigned run_elements(const loop_call *call) {
     return flags;
 }
 
-static void copy_strided(char *to, int64_t to_stride, const char *from, int64_t from_stride,
-                         int64_t count, int size) {
-    for (int64_t i = 0; i < count; i++) {
-        memcpy(to + i * to_stride, from + i * from_stride, (size_t)size);
-    }
-}
-
 static unsigned run_blocks(const loop_call *call, int64_t first, int64_t end) {
     const ho_loop *loop = call->loop;
     const int operands = loop->inputs + loop->outputs;
@@ -96,15 +89,14 @@ static unsigned run_blocks(const loop_call *call, int64_t first, int64_t end) {
             data[i] = call->buffered >> i & 1 ? buffers[i] : home;
             /* A scalar is spread over its buffer once. */
             if (data[i] != home && i < loop->inputs && (call->strides[i] != 0 || start == first)) {
-                copy_strided(data[i], loop->sizes[i], home, call->strides[i], count,
-                             loop->sizes[i]);
+                ho_cpu()->gather(data[i], home, call->strides[i], count, loop->sizes[i]);
             }
         }
         flags |= loop->kernel(data, count, loop->context);
         for (int i = loop->inputs; i < operands; i++) {
             if (call->buffered >> i & 1) {
-                copy_strided(call->data[i] + start * call->strides[i], call->strides[i], data[i],
-                             loop->sizes[i], count, loop->sizes[i]);
+                ho_cpu()->scatter(call->data[i] + start * call->strides[i], call->strides[i],
+                                  data[i], count, loop->sizes[i]);
             }
         }
     }

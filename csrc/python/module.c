@@ -8,6 +8,9 @@
 static int (*const parts[])(PyObject *) = {
     ho_init_runtime,
     ho_init_dtype,
+    ho_init_ufuncs,
+    ho_init_matmul,
+    ho_init_tabulate,
 };
 
 /* NumPy keeps a dtype for the life of the process, so the module's state is global too. */

@@ -20,5 +20,8 @@
 /* Each adds its part to the module, and returns 0, or -1 with an exception set. */
 int ho_init_runtime(PyObject *module);
 int ho_init_dtype(PyObject *module);
+int ho_init_ufuncs(PyObject *module);
+int ho_init_matmul(PyObject *module);
+int ho_init_tabulate(PyObject *module);
 
 #endif

@@ -1,0 +1,111 @@
+/* The two loops of a bfloat16 matrix-vector product. Every target adds in the same order. */
+#ifndef HALFOPS_KERNELS_PRODUCTS_H
+#define HALFOPS_KERNELS_PRODUCTS_H
+
+#include "kernels/pair_arithmetic.h"
+
+/* A dot product has DOT_SUMS running sums, each of which takes a pair of elements at a step.
+ * Several rows go together, to share the vector and to keep several streams coming from memory. */
+enum {
+    DOT_SUMS = 16,
+    DOT_STEP = 2 * DOT_SUMS,
+    DOT_VECTORS = DOT_SUMS / HO_LANES,
+    PRODUCT_ROWS = 4
+};
+
+HO_INLINE void dot_step(vf sums[DOT_VECTORS], const char *row, const char *vector) {
+    HO_UNROLL
+    for (int v = 0; v < DOT_VECTORS; v++) {
+        const vu a = vu_load(row + v * sizeof(vu)), b = vu_load(vector + v * sizeof(vu));
+        sums[v] = vf_fma(pair_odd(a), pair_odd(b), vf_fma(pair_even(a), pair_even(b), sums[v]));
+    }
+}
+
+HO_INLINE float dot_total(vf sums[DOT_VECTORS]) {
+    HO_UNROLL
+    for (int distance = DOT_SUMS / 2; distance > 0; distance /= 2) {
+        HO_UNROLL
+        for (int v = 0; v < distance / HO_LANES; v++) {
+            sums[v] = vf_add(sums[v], sums[v + distance / HO_LANES]);
+        }
+        if (distance < HO_LANES) {
+            sums[0] = vf_add(sums[0], vf_from_bits(vu_move_down(vf_bits(sums[0]), distance)));
+        }
+    }
+    return ho_f32_from_bits(vu_first(vf_bits(sums[0])));
+}
+
+HO_INLINE void dot_some_rows(int rows, const char *matrix, int64_t stride, const char *vector,
+                             int64_t length, double *totals) {
+    vf sums[PRODUCT_ROWS][DOT_VECTORS];
+    HO_UNROLL
+    for (int i = 0; i < rows * DOT_VECTORS; i++) {
+        sums[i / DOT_VECTORS][i % DOT_VECTORS] = vf_set(0);
+    }
+    int64_t k = 0;
+    for (; k + DOT_STEP <= length; k += DOT_STEP) {
+        HO_UNROLL
+        for (int r = 0; r < rows; r++) {
+            dot_step(sums[r], matrix + r * stride + 2 * k, vector + 2 * k);
+        }
+    }
+    HO_UNROLL
+    for (int r = 0; r < rows; r++) {
+        totals[r] += dot_total(sums[r]);
+    }
+    for (; k < length; k++) {
+        const double weight = ho_bf16_to_f32(((const uint16_t *)vector)[k]);
+        HO_UNROLL
+        for (int r = 0; r < rows; r++) {
+            totals[r] += weight * ho_bf16_to_f32(((const uint16_t *)(matrix + r * stride))[k]);
+        }
+    }
+}
+
+static void dot_rows(const char *matrix, int64_t stride, int64_t rows, const char *vector,
+                     int64_t length, double *totals) {
+    int64_t r = 0;
+    for (; r + PRODUCT_ROWS <= rows; r += PRODUCT_ROWS) {
+        dot_some_rows(PRODUCT_ROWS, matrix + r * stride, stride, vector, length, totals + r);
+    }
+    for (; r < rows; r++) {
+        dot_some_rows(1, matrix + r * stride, stride, vector, length, totals + r);
+    }
+}
+
+HO_INLINE void add_some_rows(int rows, const char *matrix, int64_t stride, const char *weights,
+                             int64_t length, float *sums) {
+    float scale[2 * PRODUCT_ROWS];
+    HO_UNROLL
+    for (int r = 0; r < rows; r++) {
+        scale[r] = ho_bf16_to_f32(((const uint16_t *)weights)[r]);
+    }
+    int64_t i = 0;
+    for (; i + HO_LANES <= length; i += HO_LANES) {
+        vf sum = vf_load(sums + i);
+        HO_UNROLL
+        for (int r = 0; r < rows; r++) {
+            sum = vf_fma(vf_load_as(HO_BF16, matrix + r * stride + 2 * i), vf_set(scale[r]), sum);
+        }
+        vf_store(sums + i, sum);
+    }
+    for (; i < length; i++) {
+        for (int r = 0; r < rows; r++) {
+            const uint16_t element = ((const uint16_t *)(matrix + r * stride))[i];
+            sums[i] = fmaf(ho_bf16_to_f32(element), scale[r], sums[i]);
+        }
+    }
+}
+
+static void add_rows(const char *matrix, int64_t stride, int64_t rows, const char *weights,
+                     int64_t length, float *sums) {
+    int64_t r = 0;
+    for (; r + 2 * PRODUCT_ROWS <= rows; r += 2 * PRODUCT_ROWS) {
+        add_some_rows(2 * PRODUCT_ROWS, matrix + r * stride, stride, weights + 2 * r, length, sums);
+    }
+    for (; r < rows; r++) {
+        add_some_rows(1, matrix + r * stride, stride, weights + 2 * r, length, sums);
+    }
+}
+
+#endif

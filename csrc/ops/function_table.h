@@ -1,0 +1,25 @@
+/* A function of one bfloat16 argument, as a table of its 65,536 results. */
+#ifndef HALFOPS_OPS_FUNCTION_TABLE_H
+#define HALFOPS_OPS_FUNCTION_TABLE_H
+
+#include "core/base.h"
+
+enum { HO_TABLE_ENTRIES = 1 << 16 };
+
+/* Indexed by the argument's bits. An entry has the result's bits below its HO_FP_* flags. */
+typedef struct {
+    uint32_t entries[HO_TABLE_ENTRIES];
+} ho_function_table;
+
+/* Each rounds the function's float64 values once, and returns memory for free(), or NULL if there
+ * is none. An infinity from a finite argument counts as a pole, unless a neighbour has one too. */
+ho_function_table *ho_table_from_formula(double (*formula)(double));
+ho_function_table *ho_table_from_values(const double *values);
+
+/* The kernel of an ho_loop, for aligned operands. The context is the table. */
+unsigned ho_table_kernel(char *const *data, int64_t count, const void *table);
+
+/* Rounds to bfloat16, and adds the flag for overflow or underflow to *flags. */
+uint16_t ho_bf16_from_f64_flagged(double value, unsigned *flags);
+
+#endif

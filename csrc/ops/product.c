@@ -1,0 +1,253 @@
+#include "ops/product.h"
+
+#include "runtime/dispatch.h"
+#include "runtime/pool.h"
+
+enum { SAW_NAN = 1, SAW_INFINITY = 2, SAW_UNDERFLOW = 4 };
+
+/* A float32 sum takes at most DEPTH_BLOCK terms, and then goes into a float64 one. */
+enum { DEPTH_BLOCK = 4096, MAX_ROW_BLOCK = 4096, DOT_ROW_BLOCK = 32 };
+/* Shorter runs than these are not worth a vector kernel. */
+enum { MIN_DOT_DEPTH = 32, MIN_ADDED_ROWS = 16 };
+/* Up to this many columns, reading the matrix once for each beats widening it. */
+enum { MAX_SKINNY_COLUMNS = 4 };
+enum { TASK_TERMS = 1 << 16 };
+
+HO_INLINE float element(const char *x, int64_t offset) {
+    return ho_bf16_to_f32(*(const uint16_t *)(x + offset));
+}
+
+/* Has no branch, so that the compiler can vectorise a loop over it. */
+HO_INLINE ho_product_notes store_result(char *to, float value) {
+    const int32_t magnitude = (int32_t)(ho_f32_bits(value) & 0x7fffffff);
+    *(uint16_t *)to = ho_bf16_from_f32(value);
+    return (magnitude > 0x7f800000 ? SAW_NAN : 0) | (magnitude >= 0x7f7f8000 ? SAW_INFINITY : 0) |
+           (((magnitude < 0x800000) & ((magnitude & 0xffff) != 0)) ? SAW_UNDERFLOW : 0);
+}
+
+/* Each of these sets totals[i] to row i of `a` times the first column of `b`. */
+typedef void (*method)(ho_matrices a, ho_matrices b, int64_t rows, int64_t depth, double *totals);
+
+static void by_elements(ho_matrices a, ho_matrices b, int64_t rows, int64_t depth, double *totals) {
+    for (int64_t i = 0; i < rows; i++) {
+        double total = 0;
+        for (int64_t k = 0; k < depth; k++) {
+            total += (double)element(a.data, i * a.row_stride + k * a.column_stride) *
+                     element(b.data, k * b.row_stride);
+        }
+        totals[i] = total;
+    }
+}
+
+static const char *contiguous(uint16_t *buffer, const char *x, int64_t stride, int64_t count) {
+    if (stride == 2) {
+        return x;
+    }
+    ho_cpu()->gather(buffer, x, stride, count, 2);
+    return (const char *)buffer;
+}
+
+static void by_dots(ho_matrices a, ho_matrices b, int64_t rows, int64_t depth, double *totals) {
+    uint16_t vector_buffer[DEPTH_BLOCK], row_buffer[DEPTH_BLOCK];
+    const int64_t together = a.column_stride == 2 ? rows : 1;
+    memset(totals, 0, (size_t)rows * sizeof *totals);
+    for (int64_t k = 0; k < depth; k += DEPTH_BLOCK) {
+        const int64_t length = ho_min(DEPTH_BLOCK, depth - k);
+        const char *vector =
+            contiguous(vector_buffer, b.data + k * b.row_stride, b.row_stride, length);
+        for (int64_t i = 0; i < rows; i += together) {
+            const char *row =
+                contiguous(row_buffer, ho_matrices_from(a, 0, i, k).data, a.column_stride, length);
+            ho_cpu()->dot_rows(row, a.row_stride, together, vector, length, totals + i);
+        }
+    }
+}
+
+static void by_columns(ho_matrices a, ho_matrices b, int64_t rows, int64_t depth, double *totals) {
+    uint16_t weight_buffer[DEPTH_BLOCK], column_buffer[MAX_ROW_BLOCK];
+    _Alignas(64) float sums[MAX_ROW_BLOCK];
+    memset(totals, 0, (size_t)rows * sizeof *totals);
+    for (int64_t k = 0; k < depth; k += DEPTH_BLOCK) {
+        const int64_t length = ho_min(DEPTH_BLOCK, depth - k);
+        const int64_t together = a.row_stride == 2 ? length : 1;
+        const char *weights =
+            contiguous(weight_buffer, b.data + k * b.row_stride, b.row_stride, length);
+        memset(sums, 0, (size_t)rows * sizeof *sums);
+        for (int64_t j = 0; j < length; j += together) {
+            const char *column = contiguous(column_buffer, ho_matrices_from(a, 0, 0, k + j).data,
+                                            a.row_stride, rows);
+            ho_cpu()->add_rows(column, a.column_stride, together, weights + 2 * j, rows, sums);
+        }
+        for (int64_t i = 0; i < rows; i++) {
+            totals[i] += sums[i];
+        }
+    }
+}
+
+/* A piece is a block of rows of one result. */
+typedef struct {
+    ho_product product;
+    method multiply;
+    int64_t row_block, blocks, pieces_in_task;
+} product_plan;
+
+static unsigned run_task(void *context, int64_t task) {
+    const product_plan *plan = context;
+    const ho_product *p = &plan->product;
+    const int64_t first = task * plan->pieces_in_task;
+    int64_t index = first / plan->blocks, row = first % plan->blocks * plan->row_block;
+    ho_product_notes notes = 0;
+    double totals[MAX_ROW_BLOCK];
+    for (int64_t piece = 0; piece < plan->pieces_in_task && index < p->stack; piece++) {
+        const int64_t rows = ho_min(plan->row_block, p->rows - row);
+        const ho_matrices a = ho_matrices_from(p->a, index, row, 0);
+        for (int64_t column = 0; column < p->columns; column++) {
+            const ho_matrices b = ho_matrices_from(p->b, index, 0, column);
+            /* Spelt out, so that it is inlined for a stack of tiny products. */
+            if (plan->multiply == by_elements) {
+                by_elements(a, b, rows, p->depth, totals);
+            } else {
+                plan->multiply(a, b, rows, p->depth, totals);
+            }
+            char *const out = ho_matrices_from(p->out, index, row, column).data;
+            for (int64_t i = 0; i < rows; i++) {
+                notes |= store_result(out + i * p->out.row_stride, ho_f32_round_to_odd(totals[i]));
+            }
+        }
+        row += rows;
+        if (row == p->rows) {
+            row = 0;
+            index++;
+        }
+    }
+    return notes;
+}
+
+/* The same product with no more columns than rows. */
+static ho_product tall(const ho_product *p) {
+    if (p->columns <= p->rows) {
+        return *p;
+    }
+    return (ho_product){p->stack,
+                        p->columns,
+                        p->depth,
+                        p->rows,
+                        ho_transposed(p->b),
+                        ho_transposed(p->a),
+                        ho_transposed(p->out)};
+}
+
+static method choose_method(const ho_product *p) {
+    const bool rows_are_closer = ho_abs(p->a.row_stride) < ho_abs(p->a.column_stride);
+    if (p->rows >= MIN_ADDED_ROWS && (rows_are_closer || p->depth < MIN_DOT_DEPTH)) {
+        return by_columns;
+    }
+    return p->depth >= MIN_DOT_DEPTH ? by_dots : by_elements;
+}
+
+bool ho_product_suits_blas(const ho_product *p) {
+    const double terms = (double)p->rows * (double)p->depth * (double)p->columns;
+    return ho_min(p->rows, p->columns) > MAX_SKINNY_COLUMNS && terms * (double)p->stack >= 8192;
+}
+
+ho_product_notes ho_product_run(const ho_product *product) {
+    product_plan plan = {.product = tall(product)};
+    const ho_product *p = &plan.product;
+    if (p->stack == 0 || p->columns == 0) {
+        return 0;
+    }
+    plan.multiply = choose_method(p);
+    plan.row_block = DOT_ROW_BLOCK;
+    if (plan.multiply == by_columns) {
+        /* Long runs come from memory fastest, but every thread needs one. Gathering comes back to
+         * the same lines for each column, so those must stay in the cache. */
+        const int64_t share = ho_round_up(ho_ceil_div(p->rows, ho_pool_threads()), 256);
+        plan.row_block = p->a.row_stride == 2 ? ho_min(share, MAX_ROW_BLOCK) : 256;
+    }
+    plan.blocks = ho_ceil_div(p->rows, plan.row_block);
+    const double terms =
+        (double)ho_min(plan.row_block, p->rows) * (double)(p->depth + 16) * (double)p->columns;
+    plan.pieces_in_task = (int64_t)(TASK_TERMS / terms) + 1;
+    const int64_t pieces = p->stack * plan.blocks;
+    return ho_parallel(&(ho_work){.run = run_task,
+                                  .context = &plan,
+                                  .tasks = ho_ceil_div(pieces, plan.pieces_in_task),
+                                  .nanoseconds = 0.1 * terms * (double)pieces});
+}
+
+HO_INLINE void widen_row(float *restrict to, const char *from, int64_t stride, int64_t count) {
+    for (int64_t i = 0; i < count; i++) {
+        to[i] = element(from, i * stride);
+    }
+}
+
+void ho_widen_matrices(float *to, ho_matrices from, const int64_t shape[3]) {
+    for (int64_t index = 0; index < shape[0]; index++) {
+        for (int64_t row = 0; row < shape[1]; row++, to += shape[2]) {
+            const char *x = ho_matrices_from(from, index, row, 0).data;
+            if (from.column_stride == 2) {
+                widen_row(to, x, 2, shape[2]);
+            } else {
+                widen_row(to, x, from.column_stride, shape[2]);
+            }
+        }
+    }
+}
+
+HO_INLINE ho_product_notes narrow_row(char *restrict to, int64_t stride, const float *from,
+                                      int64_t count) {
+    ho_product_notes notes = 0;
+    for (int64_t i = 0; i < count; i++) {
+        notes |= store_result(to + i * stride, from[i]);
+    }
+    return notes;
+}
+
+ho_product_notes ho_narrow_matrices(ho_matrices to, const float *from, const int64_t shape[3]) {
+    ho_product_notes notes = 0;
+    for (int64_t index = 0; index < shape[0]; index++) {
+        for (int64_t row = 0; row < shape[1]; row++, from += shape[2]) {
+            char *y = ho_matrices_from(to, index, row, 0).data;
+            notes |= to.column_stride == 2 ? narrow_row(y, 2, from, shape[2])
+                                           : narrow_row(y, to.column_stride, from, shape[2]);
+        }
+    }
+    return notes;
+}
+
+/* Whether the bits below some element's sign reach `least`. */
+static bool reaches(ho_matrices m, int64_t stack, int64_t rows, int64_t columns, int16_t least) {
+    if (columns == 1 || (rows > 1 && ho_abs(m.row_stride) < ho_abs(m.column_stride))) {
+        const int64_t length = rows;
+        m = ho_transposed(m);
+        rows = columns;
+        columns = length;
+    }
+    for (int64_t index = 0; index < stack; index++) {
+        for (int64_t row = 0; row < rows; row++) {
+            const int16_t *x = (const int16_t *)ho_matrices_from(m, index, row, 0).data;
+            const int64_t step = m.column_stride / 2;
+            int16_t largest = 0;
+            for (int64_t i = 0; i < columns; i++) {
+                const int16_t magnitude = x[i * step] & 0x7fff;
+                largest = magnitude > largest ? magnitude : largest;
+            }
+            if (largest >= least) {
+                return true;
+            }
+        }
+    }
+    return false;
+}
+
+static bool operands_reach(const ho_product *p, int16_t least) {
+    return reaches(p->b, p->stack, p->depth, p->columns, least) ||
+           reaches(p->a, p->stack, p->rows, p->depth, least);
+}
+
+unsigned ho_product_flags(const ho_product *product, ho_product_notes notes) {
+    const ho_product p = tall(product);
+    return (notes & SAW_NAN && !operands_reach(&p, 0x7f81) ? HO_FP_INVALID : 0) |
+           (notes & SAW_INFINITY && !operands_reach(&p, 0x7f80) ? HO_FP_OVERFLOW : 0) |
+           (notes & SAW_UNDERFLOW ? HO_FP_UNDERFLOW : 0);
+}
