@@ -132,14 +132,16 @@ bool ho_argsort(const uint16_t *values, intptr_t *indices, int64_t count, bool d
 
 /* The largest key, signed so that the loop vectorises on every instruction set. */
 HO_INLINE int16_t largest_key(const uint16_t *values, int64_t count, bool descending) {
-    int16_t largest = INT16_MIN;
+    const int16_t reverse = descending ? -1 : 0;
+    int16_t largest = INT16_MIN, largest_size = 0;
     for (int64_t i = 0; i < count; i++) {
         const int16_t size = (int16_t)(values[i] & 0x7fff);
-        const int16_t flip = (int16_t)((int16_t)(values[i] ^ descending << 15) >> 15);
-        const int16_t key = (int16_t)(size > 0x7f80 ? INT16_MAX : (size ^ flip) - flip);
+        const int16_t flip = (int16_t)((int16_t)values[i] >> 15 ^ reverse);
+        const int16_t key = (int16_t)((size ^ flip) - flip);
         largest = (int16_t)(key > largest ? key : largest);
+        largest_size = (int16_t)(size > largest_size ? size : largest_size);
     }
-    return largest;
+    return (int16_t)(largest_size > 0x7f80 ? INT16_MAX : largest);
 }
 
 int64_t ho_find_extreme(const uint16_t *values, int64_t count, bool smallest) {
