@@ -84,7 +84,9 @@ def test_from_integers(dtype):
     info = np.iinfo(dtype)
     ties = [odd << shift for odd in (257, 259, 511) for shift in range(56)]
     near = [sign * (tie + step) for tie in ties for step in (-1, 0, 1) for sign in (1, -1)]
-    numbers = [n for n in [*range(-130, 260), *near, info.min, info.max] if info.min <= n <= info.max]
+    numbers = [
+        n for n in [*range(-130, 260), *near, info.min, info.max] if info.min <= n <= info.max
+    ]
     expected = [bf16_round_exact(Fraction(n)) for n in numbers]
     assert_same_values(np.array(numbers, dtype).astype(bfloat16), expected)
 

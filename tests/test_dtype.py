@@ -123,9 +123,12 @@ def test_pickle(dtype, protocol):
             assert clone.astype(dtype).tobytes() == x.tobytes()
     assert pickle.loads(pickle.dumps(dtype, protocol)) == dtype
     assert pickle.loads(pickle.dumps(bfloat16, protocol)) is bfloat16
+    assert np.dtype(bfloat16).isnative
 
 
-@pytest.mark.parametrize("method", sorted({"fork", "spawn"} & {*multiprocessing.get_all_start_methods()}))
+@pytest.mark.parametrize(
+    "method", sorted({"fork", "spawn"} & {*multiprocessing.get_all_start_methods()})
+)
 @pytest.mark.filterwarnings("ignore:.*fork.*")
 def test_multiprocessing(method):
     with multiprocessing.get_context(method).Pool(1) as pool:

@@ -90,7 +90,9 @@ def test_a_sequence_makes_an_array():
     assert (x.dtype, x.tolist()) == (np.dtype(bfloat16), [[1, 2.5]])
 
 
-@pytest.mark.parametrize("name", ["add", "sub", "mul", "truediv", "lt", "le", "eq", "ne", "gt", "ge"])
+@pytest.mark.parametrize(
+    "name", ["add", "sub", "mul", "truediv", "lt", "le", "eq", "ne", "gt", "ge"]
+)
 def test_operators(name):
     operation = getattr(operator, name)
     with np.errstate(all="ignore"):

@@ -5,6 +5,9 @@
 
 #include "core/rounding.h"
 
+/* The fast paths check this many float64 values at a time, and twice as many float32 ones. */
+enum { ASTYPE_GROUP = 4 * HO_LANES };
+
 /* One vector. Sets the bit of each lane that overflows or underflows. */
 HO_INLINE void astype_lanes(ho_format from, ho_format to, const char *in, char *out,
                             uint32_t *overflows, uint32_t *underflows) {
@@ -67,7 +70,7 @@ static unsigned astype_to_f32(const void *in, void *out, int64_t count) {
 /* Rounds on halves, twice as many at once. A group with a NaN, an infinity or a value that may
  * raise an exception takes the general way. */
 static unsigned astype_from_f32(const void *in, void *out, int64_t count) {
-    enum { STEP = 2 * HO_LANES, VECTORS = 4, GROUP = STEP * VECTORS };
+    enum { STEP = 2 * HO_LANES, GROUP = 2 * ASTYPE_GROUP, VECTORS = GROUP / STEP };
     const char *from = in;
     char *to = out;
     unsigned flags = 0;
@@ -97,7 +100,7 @@ static unsigned astype_from_f32(const void *in, void *out, int64_t count) {
     return flags | astype_any(HO_F32, HO_BF16, from + 4 * i, to + 2 * i, count - i);
 }
 
-/* The vocabulary has no float64, so these two are plain loops that compilers vectorise. */
+/* The vocabulary has no float64; compilers vectorise this loop. */
 static unsigned astype_to_f64(const void *in, void *out, int64_t count) {
     for (int64_t i = 0; i < count; i++) {
         uint16_t bits;
@@ -108,35 +111,48 @@ static unsigned astype_to_f64(const void *in, void *out, int64_t count) {
     return 0;
 }
 
-/* The high word of a double, with the low one folded into its last bit, is enough to round it. In
- * float32's normal range that becomes a float32, rounded to odd, by a change of bias. */
-static unsigned astype_from_f64(const void *in, void *out, int64_t count) {
-    enum { BLOCK = 256, BIAS_CHANGE = (1023 - 127) << 20 };
-    unsigned flags = 0;
-    for (int64_t start = 0; start < count; start += BLOCK) {
-        const int64_t length = ho_min(BLOCK, count - start);
-        const char *from = (const char *)in + 8 * start;
-        uint32_t odd[BLOCK], largest = 0, below_smallest = UINT32_MAX;
-        for (int64_t i = 0; i < length; i++) {
-            uint32_t low, high; /* Every target is little-endian. */
-            memcpy(&low, from + 8 * i, sizeof low);
-            memcpy(&high, from + 8 * i + 4, sizeof high);
-            const uint32_t size = (high & 0x7fffffff) | (low < 1 ? low : 1);
-            odd[i] = (high & 0x80000000) | ((size > BIAS_CHANGE ? size : BIAS_CHANGE) - BIAS_CHANGE)
-                                               << 3;
-            largest = size > largest ? size : largest;
-            below_smallest = size - 1 < below_smallest ? size - 1 : below_smallest;
-        }
-        if (largest >= BIAS_CHANGE + (255 << 20) || below_smallest < BIAS_CHANGE + (1 << 20) - 1) {
-            for (int64_t i = 0; i < length; i++) {
-                double value;
-                memcpy(&value, from + 8 * i, sizeof value);
-                odd[i] = ho_f32_bits(ho_f32_round_to_odd(value));
-            }
-        }
-        flags |= astype_from_f32(odd, (char *)out + 2 * start, length);
+HO_COLD unsigned astype_from_any_f64(const char *in, char *out, int64_t count) {
+    float odd[ASTYPE_GROUP];
+    for (int64_t i = 0; i < count; i++) {
+        double value;
+        memcpy(&value, in + 8 * i, sizeof value);
+        odd[i] = ho_f32_round_to_odd(value);
     }
-    return flags;
+    return astype_any(HO_F32, HO_BF16, (const char *)odd, out, count);
+}
+
+/* The high word of a double, with the low one folded into its last bit, is enough to round it.
+ * Where the result is normal, a change of bias makes that a float32, rounded to odd. */
+static unsigned astype_from_f64(const void *in, void *out, int64_t count) {
+    enum { BIAS_CHANGE = (1023 - 127) << 20, VECTORS = ASTYPE_GROUP / HO_LANES };
+    const char *from = in;
+    char *to = out;
+    unsigned flags = 0;
+    int64_t i = 0;
+    for (; i + ASTYPE_GROUP <= count; i += ASTYPE_GROUP) {
+        vu rounded[VECTORS], outside = vu_set(0);
+        HO_UNROLL for (int64_t k = 0; k < VECTORS; k++) {
+            /* Each double's quarters 0 and 2, and 1 and 3. Every target is little-endian. */
+            vu even, odd;
+            vh_load_split(from + 8 * (i + k * HO_LANES), &even, &odd);
+            const vu sticky = vu_min_signed(vu_and(vu_or(even, odd), vu_set(0xffff)), vu_set(1));
+            const vu size = vu_or(vu_or(vu_and(odd, vu_set(0x7fff0000)), vu_shr(even, 16)), sticky);
+            const vu rebiased = vu_max_signed(vu_sub(size, vu_set(BIAS_CHANGE)), vu_set(0));
+            /* The sign bit is set by a size near overflow, and by a tiny one that is not zero. */
+            const vu tiny = vu_and(vu_sub(rebiased, vu_set(1 << 20)), vu_sub(vu_set(0), size));
+            outside = vu_or(outside, vu_or(tiny, vu_sub(vu_set(254 << 20), rebiased)));
+            const vu bits = vu_or(vu_shl(rebiased, 3), vu_and(odd, vu_set(0x80000000)));
+            rounded[k] = vu_add(bits, vf_nearest_increment(vf_from_bits(bits)));
+        }
+        if (HO_UNLIKELY(vm_bits(vu_gt_signed(vu_set(0), outside)))) {
+            flags |= astype_from_any_f64(from + 8 * i, to + 2 * i, ASTYPE_GROUP);
+            continue;
+        }
+        HO_UNROLL for (int64_t k = 0; k < VECTORS; k++) {
+            vu_store_high(to + 2 * (i + k * HO_LANES), rounded[k]);
+        }
+    }
+    return flags | astype_from_any_f64(from + 8 * i, to + 2 * i, count - i);
 }
 
 #endif

@@ -184,6 +184,9 @@ static int register_dtype(void) {
         .hash = -1,
     };
     Py_SET_TYPE(&proto, &PyArrayDescr_Type);
+    /* NumPy's mark of a shared descriptor. Without it, unpickling a byte-swapped one would change
+     * the byte order of every bfloat16 array in the process. */
+    proto.fields = Py_None;
     PyType_Slot slots[] = {
         {LEGACY_PROTO_SLOT, &proto},
         {NPY_DT_default_descr, default_descr},
