@@ -120,9 +120,9 @@ def test_complex_warns_once():
 
 @pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
 def test_every_length_and_alignment(dtype, cpu_target):
-    source = np.random.default_rng(0).standard_normal(600).astype(dtype)
+    source = np.random.default_rng(0).standard_normal(1100).astype(dtype)
     expected = bf16_bits(source)
-    for length in [*range(140), 255, 256, 257, 511, 512, 513]:
+    for length in [*range(140), *range(1020, 1060)]:
         offset = length % 7
         memory = np.full(offset + 2 * length + 2, 0xAB, np.uint8)
         narrow = memory[offset:-2].view(bfloat16)

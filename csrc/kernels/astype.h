@@ -50,15 +50,16 @@ static unsigned astype_to_f16(const void *in, void *out, int64_t count) {
     return astype_any(HO_BF16, HO_F16, in, out, count);
 }
 
-/* A store that straddles two cache lines costs double, and NumPy aligns to 16 bytes only. */
+/* How many elements to do first, so that the stores of a long loop do not straddle cache lines. */
+HO_INLINE int64_t astype_head(const void *out, unsigned size, int64_t count) {
+    return count < 1024 ? 0 : (int64_t)(-(uintptr_t)out % sizeof(vu) / size);
+}
+
 static unsigned astype_to_f32(const void *in, void *out, int64_t count) {
-    const int64_t head = count < 256 ? 0 : (int64_t)(-(uintptr_t)out % 64 / 4);
     const char *from = in;
     char *to = out;
-    int64_t i = 0;
-    for (; i < head; i++) {
-        astype_any(HO_BF16, HO_F32, from + 2 * i, to + 4 * i, 1);
-    }
+    int64_t i = astype_head(out, 4, count);
+    astype_any(HO_BF16, HO_F32, from, to, i);
     for (; i + 4 * HO_LANES <= count; i += 4 * HO_LANES) {
         HO_UNROLL for (int64_t k = 0; k < 4 * HO_LANES; k += HO_LANES) {
             vu_store(to + 4 * (i + k), vu_load_high(from + 2 * (i + k)));
@@ -73,8 +74,8 @@ static unsigned astype_from_f32(const void *in, void *out, int64_t count) {
     enum { STEP = 2 * HO_LANES, GROUP = 2 * ASTYPE_GROUP, VECTORS = GROUP / STEP };
     const char *from = in;
     char *to = out;
-    unsigned flags = 0;
-    int64_t i = 0;
+    int64_t i = astype_head(out, 2, count);
+    unsigned flags = astype_any(HO_F32, HO_BF16, from, to, i);
     for (; i + GROUP <= count; i += GROUP) {
         vu rounded[VECTORS], largest = vu_set(0), tiny_and_inexact = vu_set(0);
         HO_UNROLL for (int64_t k = 0; k < VECTORS; k++) {

@@ -61,6 +61,7 @@ void ho_fill_array_functions(PyArray_ArrFuncs *functions) {
     functions->copyswap = copy_element;
     functions->copyswapn = ho_copy_elements;
     functions->nonzero = is_nonzero;
+    functions->dotfunc = ho_dot;
     functions->fill = fill_range;
     functions->fromstr = ho_read_from_string;
     functions->scanfunc = ho_read_from_file;

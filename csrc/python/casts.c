@@ -178,6 +178,7 @@ static NPY_CASTING resolve_copy(struct PyArrayMethodObject_tag *Py_UNUSED(method
                                 PyArray_DTypeMeta *const *Py_UNUSED(dtypes),
                                 PyArray_Descr *const *given, PyArray_Descr **loop,
                                 npy_intp *view_offset) {
+    ho_forget_dot_operands();
     loop[0] = (PyArray_Descr *)Py_NewRef(given[0]);
     loop[1] = (PyArray_Descr *)Py_NewRef(given[1] ? given[1] : ho_bfloat16_descr());
     if (PyDataType_ISNOTSWAPPED(loop[0]) != PyDataType_ISNOTSWAPPED(loop[1])) {
@@ -240,8 +241,8 @@ PyArrayMethod_Spec **ho_cast_specs(void) {
     if (specs[0]) {
         return specs;
     }
-    add_cast(NULL, NULL, NPY_EQUIV_CASTING | NPY_SAME_VALUE_CASTING_FLAG,
-             NPY_METH_NO_FLOATINGPOINT_ERRORS, copy,
+    /* With no safety stated, NumPy asks resolve_copy every time, which dot.c depends on. */
+    add_cast(NULL, NULL, -1, NPY_METH_NO_FLOATINGPOINT_ERRORS, copy,
              (PyType_Slot){NPY_METH_resolve_descriptors, resolve_copy});
     for (int type = 0; type < NPY_NTYPES_LEGACY; type++) {
         if (PyTypeNum_ISNUMBER(type)) {

@@ -224,8 +224,8 @@ int ho_init_dtype(PyObject *module) {
     }
     /* Set late, so that the class has no __repr__: arrays then print "dtype=bfloat16". */
     type->tp_repr = descr_repr;
-    if (register_dtype() < 0 || ho_add_sort_methods() < 0 || PyModule_AddType(module, type) < 0 ||
-        PyModule_AddFunctions(module, methods) < 0) {
+    if (register_dtype() < 0 || ho_add_sort_methods() < 0 || ho_probe_dot() < 0 ||
+        PyModule_AddType(module, type) < 0 || PyModule_AddFunctions(module, methods) < 0) {
         return -1;
     }
     return PyModule_AddType(module, &ho_scalar_type);

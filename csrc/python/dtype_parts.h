@@ -41,6 +41,12 @@ PyArray_CopySwapNFunc ho_copy_elements;
 /* Keeps the unrounded value of an element that was just set, for np.arange. */
 void ho_note_element(const void *element, double value);
 
+/* dot.c */
+PyArray_DotFunc ho_dot;
+/* To be called before each of NumPy's products begins, in the same thread. */
+void ho_forget_dot_operands(void);
+int ho_probe_dot(void);
+
 /* sort.c */
 void ho_fill_order_functions(PyArray_ArrFuncs *functions);
 int ho_add_sort_methods(void);
