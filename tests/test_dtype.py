@@ -2,6 +2,7 @@
 
 import copy
 import io
+import itertools
 import multiprocessing
 import pickle
 import types
@@ -53,6 +54,22 @@ def test_names():
 def test_promotion(others, expected):
     for other in others:
         assert np.result_type(bfloat16, other) == np.result_type(other, bfloat16) == expected
+
+
+def test_python_scalars_are_weak_in_any_position():
+    x = np.ones(2, bfloat16)
+    for operands in itertools.permutations([x, 0.5, 2, True]):
+        assert np.result_type(*operands) == bfloat16
+    assert (0.5 * x).dtype == np.where([True, False], 0.0, x).dtype == bfloat16
+    assert np.result_type(0.5, x, np.float16(1)) == np.float32
+    assert (np.result_type(0.5, np.int8(1)), np.result_type(2, np.int8(1))) == (np.float64, np.int8)
+
+
+def test_text_is_never_equal():
+    x = np.ones(2, bfloat16)
+    assert (x == "1.0").tolist() == [False, False]
+    with pytest.raises(TypeError):
+        np.less(x, "2")
 
 
 def test_promotion_of_three_and_of_dates():

@@ -9,7 +9,7 @@
 #include "ops/product.h"
 #include "python/loop.h"
 
-enum { MAX_RESULTS = 4096 };
+enum { MAX_RESULTS = 4096, SHORT_DEPTH = 32 };
 
 /* What this thread has seen since its current call to NumPy began. */
 typedef struct {
@@ -40,6 +40,25 @@ static void multiply(ho_matrices row, ho_matrices columns, int64_t depth, int64_
     }
 }
 
+/* A short product costs less than planning one. False if an operand or the result is one that could
+ * raise an exception, or depend on the floating-point mode. */
+static bool multiply_short(const char *a, int64_t a_stride, const char *b, int64_t b_stride,
+                           int64_t depth, void *out) {
+    double total = 0;
+    for (int64_t k = 0; k < depth; k++) {
+        const uint16_t x = ho_load_element(a + k * a_stride, false);
+        const uint16_t y = ho_load_element(b + k * b_stride, false);
+        if (!ho_is_plain(x) || !ho_is_plain(y)) {
+            return false;
+        }
+        total += (double)ho_bf16_to_f32(x) * ho_bf16_to_f32(y);
+    }
+    uint16_t bits;
+    const bool plain = ho_round_plain(total, &bits);
+    ho_store_element(out, bits, false);
+    return plain;
+}
+
 /* The index of the column if an earlier sweep has been over it, or else -1. */
 static int64_t follow(sweep *seen, char *column, const char *out) {
     const bool same_call = out == seen->next_out;
@@ -67,7 +86,12 @@ void ho_dot(void *a, npy_intp a_stride, void *b, npy_intp b_stride, void *out, n
     sweep *seen = &current;
     const ho_matrices row = {a, 0, 0, a_stride};
     const int64_t index = follow(seen, b, out);
-    if (index < 0 || !calls_are_announced) {
+    const bool alone = index < 0 || !calls_are_announced;
+    if (depth < SHORT_DEPTH && (alone || depth * seen->columns < 2 * SHORT_DEPTH) &&
+        multiply_short(a, a_stride, b, b_stride, depth, out)) {
+        return;
+    }
+    if (alone) {
         multiply(row, (ho_matrices){b, 0, b_stride, 0}, depth, 1, out);
         return;
     }

@@ -228,5 +228,6 @@ int ho_init_dtype(PyObject *module) {
         PyModule_AddType(module, type) < 0 || PyModule_AddFunctions(module, methods) < 0) {
         return -1;
     }
+    ho_keep_python_scalars_weak(common_dtype);
     return PyModule_AddType(module, &ho_scalar_type);
 }

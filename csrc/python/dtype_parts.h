@@ -51,6 +51,9 @@ int ho_probe_dot(void);
 void ho_fill_order_functions(PyArray_ArrFuncs *functions);
 int ho_add_sort_methods(void);
 
+/* dtype_weak.c. Takes the function that the DType was registered with. */
+void ho_keep_python_scalars_weak(PyArrayDTypeMeta_CommonDType *ours);
+
 /* dtype_numpy24.c. What the slot NPY_DT_legacy_descriptor_proto does from NumPy 2.5 on. */
 int ho_register_on_numpy_2_4(PyArray_DTypeMeta *dtype, PyArrayDTypeMeta_Spec *spec,
                              PyArray_DescrProto *proto);
@@ -75,6 +78,18 @@ static inline double ho_element_value(uint16_t bits) {
         return (bits >> 15 ? -0x1p-133 : 0x1p-133) * size;
     }
     return ho_bf16_to_f32(size > 0x7f80 ? bits | 0x40 : bits);
+}
+
+/* Zero, or finite and above the smallest normal size: no rounding to it raises an exception. */
+static inline bool ho_is_plain(uint16_t bits) {
+    const uint16_t size = bits & 0x7fff;
+    return size == 0 || (size > 0x80 && size < 0x7f80);
+}
+
+/* Rounds, and tells whether the result is plain and no underflow to zero. */
+static inline bool ho_round_plain(double value, uint16_t *bits) {
+    *bits = ho_bf16_from_f64(value);
+    return ho_is_plain(*bits) && ((*bits & 0x7fff) != 0 || ho_f64_bits(value) << 1 == 0);
 }
 
 #endif

@@ -58,9 +58,9 @@ static int promote_comparison(PyObject *ufunc, PyArray_DTypeMeta *const given[],
     if (fixed[2] == &PyArray_ObjectDType) {
         return answer(ufunc, given, fixed, chosen, fixed[2], fixed[2]);
     }
-    /* A number and a text have a common type, but do not compare. */
+    /* A number and a text have a common type, but do not compare. As objects they are unequal. */
     if (PyTypeNum_ISSTRING(given[0]->type_num) || PyTypeNum_ISSTRING(given[1]->type_num)) {
-        return answer(ufunc, given, fixed, chosen, NULL, NULL);
+        return answer(ufunc, given, fixed, chosen, &PyArray_ObjectDType, &PyArray_BoolDType);
     }
     return answer_with_common(ufunc, given, fixed, chosen, &PyArray_BoolDType);
 }

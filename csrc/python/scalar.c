@@ -58,12 +58,6 @@ static Py_hash_t scalar_hash(PyObject *self) {
     return hash;
 }
 
-/* Rounds a value that is zero or well inside the normal range; false for any other. */
-static bool round_plain(double value, uint16_t *bits) {
-    *bits = ho_bf16_from_f64(value);
-    return ho_f64_bits(value) << 1 == 0 || ((*bits & 0x7fff) > 0x80 && (*bits & 0x7fff) < 0x7f80);
-}
-
 /* A finite bfloat16, or a Python number that weak promotion makes one. */
 static bool plain_operand(PyObject *object, double *value) {
     uint16_t bits;
@@ -83,7 +77,7 @@ static bool plain_operand(PyObject *object, double *value) {
     } else {
         return false;
     }
-    const bool plain = round_plain(*value, &bits);
+    const bool plain = ho_round_plain(*value, &bits);
     *value = ho_element_value(bits);
     return plain;
 }
@@ -97,7 +91,7 @@ static PyObject *arithmetic(PyObject *left, char operation, PyObject *right, bin
                               : operation == '-' ? a - b
                               : operation == '*' ? a * b
                                                  : a / b;
-        if (round_plain(result, &bits)) {
+        if (ho_round_plain(result, &bits)) {
             return ho_bfloat16_scalar(bits);
         }
     }
