@@ -5,6 +5,7 @@ from fractions import Fraction
 
 import mpmath
 import numpy as np
+
 from oracles import bf16_round
 
 ARITHMETIC = ["add", "subtract", "multiply", "divide", "logaddexp", "logaddexp2"]

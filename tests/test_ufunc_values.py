@@ -4,12 +4,12 @@ import functools
 
 import mpmath
 import numpy as np
-import pair_oracles
 import pytest
+
+import pair_oracles
+from halfops import bfloat16
 from oracles import assert_same_values, bf16_bits, bf16_round, bf16_value
 from pair_oracles import float64_function, is_near_tie, round_precise
-
-from halfops import bfloat16
 
 EVERY_BITS = np.arange(1 << 16, dtype=np.uint16)
 TINY, HUGE = 2.0**-133, 255 * 2.0**120

@@ -12,6 +12,7 @@
 #include "kernels/products.h"
 #include "kernels/rounded_cast.h"
 #include "kernels/step.h"
+#include "kernels/totals.h"
 
 const ho_kernels HO_TARGET_TABLE = {
     .name = HO_TARGET_NAME,
@@ -29,4 +30,5 @@ const ho_kernels HO_TARGET_TABLE = {
     .finish_logaddexp = pair_kernel_finish_logaddexp,
     .dot_rows = dot_rows,
     .add_rows = add_rows,
+    .add_to_totals = add_to_totals,
 };

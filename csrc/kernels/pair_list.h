@@ -6,7 +6,7 @@
 #include "core/base.h"
 
 /* NumPy's name, the types (y is bfloat16, ? is bool), rough nanoseconds for an element. */
-#define HO_PAIR_FUNCTIONS(X)                                                                       \
+#define HO_PAIR_FLOAT_FUNCTIONS(X)                                                                 \
     X(add, "yy->y", 0.15f)                                                                         \
     X(subtract, "yy->y", 0.15f)                                                                    \
     X(multiply, "yy->y", 0.15f)                                                                    \
@@ -21,7 +21,10 @@
     X(divmod, "yy->yy", 1.2f)                                                                      \
     X(hypot, "yy->y", 0.7f)                                                                        \
     X(arctan2, "yy->y", 1.5f)                                                                      \
-    X(power, "yy->y", 2.5f)                                                                        \
+    X(power, "yy->y", 2.5f)
+
+/* Those that need no floating-point arithmetic. */
+#define HO_PAIR_BIT_FUNCTIONS(X)                                                                   \
     X(positive, "y->y", 0.05f)                                                                     \
     X(conjugate, "y->y", 0.05f)                                                                    \
     X(negative, "y->y", 0.05f)                                                                     \
@@ -48,6 +51,8 @@
     X(logical_xor, "yy->?", 0.1f)                                                                  \
     X(logical_not, "y->?", 0.05f)                                                                  \
     X(signbit, "y->?", 0.05f)
+
+#define HO_PAIR_FUNCTIONS(X) HO_PAIR_FLOAT_FUNCTIONS(X) HO_PAIR_BIT_FUNCTIONS(X)
 
 #define HO_PAIR_INDEX(name, ...) HO_PAIR_##name,
 enum { HO_PAIR_FUNCTIONS(HO_PAIR_INDEX) HO_PAIR_COUNT };

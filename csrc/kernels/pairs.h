@@ -58,9 +58,24 @@ HO_INLINE unsigned pair_map(unsigned (*formula)(const vu *x, vu *y), ho_pair_ker
             }
         }
     }
-    if (start < count) {
-        const int64_t rest = PAIR_STEP == 2 ? 1 : count - start;
-        flags |= pair_tail(self, inputs, outputs, to_bools ? 1 : 2, data, start, rest);
+    if (start < count && PAIR_STEP == 2) {
+        /* One element is left. Padding it in memory would take longer than the formula. */
+        vu x[PAIR_OPERANDS], y[PAIR_OPERANDS];
+        HO_UNROLL
+        for (int i = 0; i < inputs; i++) {
+            x[i] = vu_or(vu_load_high(at[i] + 2 * start), vu_set(PAIR_ONE));
+        }
+        flags |= formula(x, y);
+        HO_UNROLL
+        for (int i = 0; i < outputs; i++) {
+            if (to_bools) {
+                at[inputs + i][start] = (char)(vu_first(y[i]) >> 31);
+            } else {
+                vu_store_high(at[inputs + i] + 2 * start, y[i]);
+            }
+        }
+    } else if (start < count) {
+        flags |= pair_tail(self, inputs, outputs, to_bools ? 1 : 2, data, start, count - start);
     }
     return flags;
 }

@@ -39,6 +39,9 @@ typedef struct {
                      int64_t length, double *totals);
     void (*add_rows)(const char *matrix, int64_t stride, int64_t rows, const char *weights,
                      int64_t length, float *sums);
+    /* Adds x to the totals and rounds them. A total that did not round to what was there restarts
+     * from that. Returns where it stopped: at a partial vector, or one that is not finite. */
+    int64_t (*add_to_totals)(float *totals, char *rounded, const char *x, int64_t count);
 } ho_kernels;
 
 #endif

@@ -55,24 +55,28 @@ static ho_function_table *build(double (*formula)(double), const double *values)
 ho_function_table *ho_table_from_formula(double (*formula)(double)) { return build(formula, NULL); }
 ho_function_table *ho_table_from_values(const double *values) { return build(NULL, values); }
 
-/* Plain loads: a vector gather is no faster, and on some processors far slower. */
+/* Plain loads: a vector gather is no faster, and on some processors far slower. The arguments are
+ * volatile so that the compiler does not imitate one, at half the speed. */
 unsigned ho_table_kernel(char *const *data, int64_t count, const void *table) {
     const uint32_t *entries = ((const ho_function_table *)table)->entries;
-    const uint16_t *x = (const uint16_t *)data[0];
+    const volatile uint16_t *x = (const uint16_t *)data[0];
     uint16_t *y = (uint16_t *)data[1];
     uint32_t seen = 0;
     int64_t i = 0;
     for (; i + 8 <= count; i += 8) {
         HO_UNROLL
-        for (int j = 0; j < 8; j++) {
-            const uint32_t entry = entries[x[i + j]];
-            y[i + j] = (uint16_t)entry;
-            seen |= entry;
+        for (int j = 0; j < 8; j += 2) {
+            const uint32_t first = entries[x[i + j]], second = entries[x[i + j + 1]];
+            /* Memory operations are the limit, so two results share a store. */
+            const uint16_t pair[] = {(uint16_t)first, (uint16_t)second};
+            memcpy(y + i + j, pair, sizeof pair);
+            seen |= first | second;
         }
     }
     for (; i < count; i++) {
-        seen |= entries[x[i]];
-        y[i] = (uint16_t)entries[x[i]];
+        const uint32_t entry = entries[x[i]];
+        y[i] = (uint16_t)entry;
+        seen |= entry;
     }
     return seen >> 16;
 }

@@ -130,10 +130,12 @@ unsigned ho_loop_run(const ho_loop *loop, char *const *data, const intptr_t *str
                                       .tasks = ho_ceil_div(count, call.task_size),
                                       .nanoseconds = nanoseconds});
     }
-    const ho_fp_state saved = ho_fp_enter();
+    const ho_fp_state saved = loop->integer_only ? 0 : ho_fp_enter();
     const unsigned flags = order == ELEMENTS_IN_ORDER ? run_elements(&call)
                            : call.buffered            ? run_blocks(&call, 0, count)
                                                       : loop->kernel(data, count, loop->context);
-    ho_fp_leave(saved);
+    if (!loop->integer_only) {
+        ho_fp_leave(saved);
+    }
     return flags;
 }

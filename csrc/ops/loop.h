@@ -18,6 +18,9 @@ typedef struct {
     int sizes[HO_MAX_OPERANDS];
     /* Roughly what one element takes. It decides when threads help. */
     float nanoseconds;
+    /* Optional: the kernel has no floating-point arithmetic, so a short call need not set the mode.
+     */
+    bool integer_only;
 } ho_loop;
 
 /* Strides are in bytes, and may be zero or negative. However the operands overlap, the result is

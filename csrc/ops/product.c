@@ -8,9 +8,8 @@ enum { SAW_NAN = 1, SAW_INFINITY = 2, SAW_UNDERFLOW = 4 };
 /* A float32 sum takes at most DEPTH_BLOCK terms, and then goes into a float64 one. */
 enum { DEPTH_BLOCK = 4096, MAX_ROW_BLOCK = 4096, DOT_ROW_BLOCK = 32 };
 /* Shorter runs than these are not worth a vector kernel. */
-enum { MIN_DOT_DEPTH = 32, MIN_ADDED_ROWS = 16 };
-/* Up to this many columns, reading the matrix once for each beats widening it. */
-enum { MAX_SKINNY_COLUMNS = 4 };
+enum { MIN_DOT_DEPTH = 32, MIN_VECTOR_RUN = 16 };
+
 enum { TASK_TERMS = 1 << 16 };
 
 HO_INLINE float element(const char *x, int64_t offset) {
@@ -23,6 +22,15 @@ HO_INLINE ho_product_notes store_result(char *to, float value) {
     *(uint16_t *)to = ho_bf16_from_f32(value);
     return (magnitude > 0x7f800000 ? SAW_NAN : 0) | (magnitude >= 0x7f7f8000 ? SAW_INFINITY : 0) |
            (((magnitude < 0x800000) & ((magnitude & 0xffff) != 0)) ? SAW_UNDERFLOW : 0);
+}
+
+HO_INLINE ho_product_notes store_totals(char *restrict to, int64_t stride, const double *totals,
+                                        int64_t count) {
+    ho_product_notes notes = 0;
+    for (int64_t i = 0; i < count; i++) {
+        notes |= store_result(to + i * stride, (float)totals[i]);
+    }
+    return notes;
 }
 
 /* Each of these sets totals[i] to row i of `a` times the first column of `b`. */
@@ -110,9 +118,9 @@ static unsigned run_task(void *context, int64_t task) {
                 plan->multiply(a, b, rows, p->depth, totals);
             }
             char *const out = ho_matrices_from(p->out, index, row, column).data;
-            for (int64_t i = 0; i < rows; i++) {
-                notes |= store_result(out + i * p->out.row_stride, ho_f32_round_to_odd(totals[i]));
-            }
+            notes |= p->out.row_stride == 2 && rows >= MIN_VECTOR_RUN
+                         ? store_totals(out, 2, totals, rows)
+                         : store_totals(out, p->out.row_stride, totals, rows);
         }
         row += rows;
         if (row == p->rows) {
@@ -139,7 +147,7 @@ static ho_product tall(const ho_product *p) {
 
 static method choose_method(const ho_product *p) {
     const bool rows_are_closer = ho_abs(p->a.row_stride) < ho_abs(p->a.column_stride);
-    if (p->rows >= MIN_ADDED_ROWS && (rows_are_closer || p->depth < MIN_DOT_DEPTH)) {
+    if (p->rows >= MIN_VECTOR_RUN && (rows_are_closer || p->depth < MIN_DOT_DEPTH)) {
         return by_columns;
     }
     return p->depth >= MIN_DOT_DEPTH ? by_dots : by_elements;
@@ -147,7 +155,9 @@ static method choose_method(const ho_product *p) {
 
 bool ho_product_suits_blas(const ho_product *p) {
     const double terms = (double)p->rows * (double)p->depth * (double)p->columns;
-    return ho_min(p->rows, p->columns) > MAX_SKINNY_COLUMNS && terms * (double)p->stack >= 8192;
+    /* Up to this many columns, reading the matrix once for each beats widening it. */
+    const int64_t skinny = p->depth < MIN_DOT_DEPTH ? 1 : p->depth < 512 ? 4 : 8;
+    return ho_min(p->rows, p->columns) > skinny && terms * (double)p->stack >= 8192;
 }
 
 ho_product_notes ho_product_run(const ho_product *product) {
@@ -175,6 +185,15 @@ ho_product_notes ho_product_run(const ho_product *product) {
                                   .nanoseconds = 0.1 * terms * (double)pieces});
 }
 
+/* Rows that follow one another in memory go as one long row. */
+HO_INLINE void join_rows(ho_matrices m, const int64_t shape[3], int64_t joined[3]) {
+    const bool rows = m.row_stride == shape[2] * m.column_stride;
+    const bool matrices = rows && m.stack_stride == shape[1] * m.row_stride;
+    joined[0] = matrices ? 1 : shape[0];
+    joined[1] = rows ? 1 : shape[1];
+    joined[2] = shape[2] * (rows ? shape[1] : 1) * (matrices ? shape[0] : 1);
+}
+
 HO_INLINE void widen_row(float *restrict to, const char *from, int64_t stride, int64_t count) {
     for (int64_t i = 0; i < count; i++) {
         to[i] = element(from, i * stride);
@@ -182,13 +201,15 @@ HO_INLINE void widen_row(float *restrict to, const char *from, int64_t stride, i
 }
 
 void ho_widen_matrices(float *to, ho_matrices from, const int64_t shape[3]) {
-    for (int64_t index = 0; index < shape[0]; index++) {
-        for (int64_t row = 0; row < shape[1]; row++, to += shape[2]) {
+    int64_t runs[3];
+    join_rows(from, shape, runs);
+    for (int64_t index = 0; index < runs[0]; index++) {
+        for (int64_t row = 0; row < runs[1]; row++, to += runs[2]) {
             const char *x = ho_matrices_from(from, index, row, 0).data;
-            if (from.column_stride == 2) {
-                widen_row(to, x, 2, shape[2]);
+            if (from.column_stride == 2 && runs[2] >= MIN_VECTOR_RUN) {
+                ho_cpu()->astype_to[HO_F32](x, to, runs[2]);
             } else {
-                widen_row(to, x, from.column_stride, shape[2]);
+                widen_row(to, x, from.column_stride, runs[2]);
             }
         }
     }
@@ -204,12 +225,14 @@ HO_INLINE ho_product_notes narrow_row(char *restrict to, int64_t stride, const f
 }
 
 ho_product_notes ho_narrow_matrices(ho_matrices to, const float *from, const int64_t shape[3]) {
+    int64_t runs[3];
+    join_rows(to, shape, runs);
     ho_product_notes notes = 0;
-    for (int64_t index = 0; index < shape[0]; index++) {
-        for (int64_t row = 0; row < shape[1]; row++, from += shape[2]) {
+    for (int64_t index = 0; index < runs[0]; index++) {
+        for (int64_t row = 0; row < runs[1]; row++, from += runs[2]) {
             char *y = ho_matrices_from(to, index, row, 0).data;
-            notes |= to.column_stride == 2 ? narrow_row(y, 2, from, shape[2])
-                                           : narrow_row(y, to.column_stride, from, shape[2]);
+            notes |= to.column_stride == 2 ? narrow_row(y, 2, from, runs[2])
+                                           : narrow_row(y, to.column_stride, from, runs[2]);
         }
     }
     return notes;

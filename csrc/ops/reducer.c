@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "core/formats.h"
+#include "runtime/dispatch.h"
 #include "runtime/platform.h"
 
 #define LOG2E 1.442695040888963407360
@@ -148,11 +149,15 @@ HO_INLINE float resume(float total, uint16_t rounded) {
     return ho_f32_from_bits((ho_f32_bits(total) & mine) | ((uint32_t)rounded << 16 & ~mine));
 }
 
-/* Returns whether the rounding overflowed. */
+/* Set beside HO_FP_* flags if a total is subnormal, zero, infinite or NaN. */
+enum { UNUSUAL = 1 << 8 };
+
+/* Returns UNUSUAL, and whether the rounding overflowed. */
 HO_INLINE unsigned store_total(char *out, float total) {
     const uint32_t magnitude = ho_f32_bits(total) & 0x7fffffff;
     *(uint16_t *)out = ho_bf16_from_f32(total);
-    return magnitude - 0x7f7f8000 < 0x8000 ? HO_FP_OVERFLOW : 0;
+    return (magnitude - 0x7f7f8000 < 0x8000 ? HO_FP_OVERFLOW : 0) |
+           (magnitude - 0x800000 >= 0x7f000000 ? UNUSUAL : 0);
 }
 
 HO_INLINE double sum(const char *x, int64_t stride, int64_t count) {
@@ -193,8 +198,9 @@ HO_INLINE unsigned reduce_to_row(double (*step)(double, double), float *restrict
     unsigned flags = 0;
     for (int64_t i = 0; i < count; i++) {
         float *const total = &totals[i * (out_stride / 2)];
-        *total =
-            (float)step(resume(*total, bits_at(out, i * out_stride)), value_at(x, i * x_stride));
+        const float start = resume(*total, bits_at(out, i * out_stride)),
+                    next = value_at(x, i * x_stride);
+        *total = step == add ? start + next : (float)step(start, next);
         flags |= store_total(out + i * out_stride, *total);
     }
     return flags;
@@ -216,19 +222,23 @@ static unsigned reduce_by_pages(const ho_reducer *reducer, ho_totals *totals, ch
         }
         const int64_t offset = (int64_t)((uintptr_t)to % PAGE_BYTES);
         const int64_t room = out_stride > 0 ? PAGE_BYTES - 1 - offset : offset;
-        size = ho_min(count - done, room / ho_abs(out_stride) + 1);
-        flags |= reducer->step == add && out_stride == 2 && x_stride == 2
-                     ? reduce_to_row(add, total, to, 2, from, 2, size)
-                     : reduce_to_row(reducer->step, total, to, out_stride, from, x_stride, size);
+        size = ho_min(count - done, (out_stride == 2 ? room / 2 : room / ho_abs(out_stride)) + 1);
+        if (reducer->step == add && out_stride == 2 && x_stride == 2) {
+            const int64_t i = size < 8 ? 0 : ho_cpu()->add_to_totals(total, to, from, size);
+            flags |= reduce_to_row(add, total + i, to + 2 * i, 2, from + 2 * i, 2, size - i);
+        } else {
+            flags |= reduce_to_row(reducer->step, total, to, out_stride, from, x_stride, size);
+        }
     }
     return flags;
 }
 
-/* The steps are plain floating-point operations, so the processor's flags are the right ones. */
-static unsigned leave_with_flags(ho_fp_state saved) {
-    const int raised = fetestexcept(FE_DIVBYZERO | FE_OVERFLOW | FE_UNDERFLOW | FE_INVALID);
+/* The steps are plain floating-point operations, so the processor's flags are the right ones.
+ * Reading them is slow, and needless while every total is ordinary. */
+static unsigned leave_with_flags(ho_fp_state saved, unsigned flags) {
+    const int raised = flags & UNUSUAL ? fetestexcept(FE_ALL_EXCEPT) : 0;
     ho_fp_leave(saved);
-    return (raised & FE_DIVBYZERO ? HO_FP_DIVIDE : 0) |
+    return (flags & ~(unsigned)UNUSUAL) | (raised & FE_DIVBYZERO ? HO_FP_DIVIDE : 0) |
            (raised & FE_OVERFLOW ? HO_FP_OVERFLOW : 0) |
            (raised & FE_UNDERFLOW ? HO_FP_UNDERFLOW : 0) |
            (raised & FE_INVALID ? HO_FP_INVALID : 0);
@@ -238,9 +248,8 @@ unsigned ho_reducer_reduce(const ho_reducer *reducer, ho_totals *totals, char *o
                            int64_t out_stride, const char *x, int64_t x_stride, int64_t count) {
     if (reducer->step) {
         const ho_fp_state saved = ho_fp_enter();
-        const unsigned flags =
-            reduce_by_pages(reducer, totals, out, out_stride, x, x_stride, count);
-        return flags | leave_with_flags(saved);
+        return leave_with_flags(
+            saved, reduce_by_pages(reducer, totals, out, out_stride, x, x_stride, count));
     }
     /* The compiler vectorises the loop whose stride it knows. */
     if (x_stride == 2) {
@@ -270,5 +279,5 @@ unsigned ho_reducer_accumulate(const ho_reducer *reducer, char *out, int64_t out
         total = reducer->step == add ? total + next : reducer->step(total, next);
         flags |= store_total(out + (i + 1) * out_stride, (float)total);
     }
-    return flags | leave_with_flags(saved);
+    return leave_with_flags(saved, flags);
 }

@@ -10,9 +10,9 @@
 
 static int variant(const void *row) { return ((const ho_ufunc_row *)row)->variant; }
 
-/* `at` and `accumulate` take one element at a time, which is not worth padding to a vector. */
+/* `at`, `where=` and short rows give a few elements at a time, not worth padding to a vector. */
 static const ho_kernels *target_for(int64_t count) {
-    return count <= 2 ? ho_cpu_target(0) : ho_cpu();
+    return count <= 4 ? ho_cpu_target(0) : ho_cpu();
 }
 
 static unsigned pair_kernel(char *const *data, int64_t count, const void *row) {
@@ -95,19 +95,19 @@ static double spacing(double x) {
     return x < 0 ? -step : step;
 }
 
-#define PAIR_ROW(name, types, nanoseconds)                                                         \
-    {#name, types, nanoseconds, pair_kernel, HO_PAIR_##name, NULL},
-#define TABLE_ROW(name, formula) {name, "y->y", 0.4f, NULL, 0, formula}
+#define FLOAT_ROW(name, types, ns) {#name, types, ns, pair_kernel, false, HO_PAIR_##name, NULL},
+#define BIT_ROW(name, types, ns) {#name, types, ns, pair_kernel, true, HO_PAIR_##name, NULL},
+#define TABLE_ROW(name, formula) {name, "y->y", 0.4f, ho_table_kernel, true, 0, formula}
 
 const ho_ufunc_row ho_ufunc_rows[] = {
-    {"isnan", "y->?", 0.05f, classify_kernel, HO_IS_NAN, NULL},
-    {"isinf", "y->?", 0.05f, classify_kernel, HO_IS_INF, NULL},
-    {"isfinite", "y->?", 0.05f, classify_kernel, HO_IS_FINITE, NULL},
-    {"logaddexp", "yy->y", 1.2f, logaddexp_kernel, 0, NULL},
-    {"logaddexp2", "yy->y", 1.2f, logaddexp_kernel, 2, NULL},
-    {"frexp", "y->yi", 1, frexp_kernel, 0, NULL},
-    {"ldexp", "yi->y", 1.5f, ldexp_kernel, 0, NULL},
-    {"ldexp", "yq->y", 1.5f, ldexp_kernel, 0, NULL},
+    {"isnan", "y->?", 0.05f, classify_kernel, true, HO_IS_NAN, NULL},
+    {"isinf", "y->?", 0.05f, classify_kernel, true, HO_IS_INF, NULL},
+    {"isfinite", "y->?", 0.05f, classify_kernel, true, HO_IS_FINITE, NULL},
+    {"logaddexp", "yy->y", 1.2f, logaddexp_kernel, false, 0, NULL},
+    {"logaddexp2", "yy->y", 1.2f, logaddexp_kernel, false, 2, NULL},
+    {"frexp", "y->yi", 1, frexp_kernel, false, 0, NULL},
+    {"ldexp", "yi->y", 1.5f, ldexp_kernel, false, 0, NULL},
+    {"ldexp", "yq->y", 1.5f, ldexp_kernel, false, 0, NULL},
     TABLE_ROW("exp", bounded_exp),
     TABLE_ROW("exp2", bounded_exp2),
     TABLE_ROW("expm1", expm1),
@@ -137,5 +137,6 @@ const ho_ufunc_row ho_ufunc_rows[] = {
     TABLE_ROW("ceil", ceil),
     TABLE_ROW("trunc", trunc),
     TABLE_ROW("spacing", spacing),
-    HO_PAIR_FUNCTIONS(PAIR_ROW){NULL, NULL, 0, NULL, 0, NULL},
-};
+    HO_PAIR_FLOAT_FUNCTIONS(FLOAT_ROW) HO_PAIR_BIT_FUNCTIONS(BIT_ROW)};
+
+const size_t ho_ufunc_row_count = HO_COUNT_OF(ho_ufunc_rows);

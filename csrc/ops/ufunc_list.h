@@ -9,15 +9,16 @@ typedef struct {
     /* Like "yi->y": y is bfloat16, ? bool, i int32 and q int64. */
     const char *types;
     float nanoseconds;
-    /* The kernel of an ho_loop, for aligned operands. Its context is this row. */
+    /* The kernel of an ho_loop, for aligned operands. Its context is this row, or the table. */
     unsigned (*kernel)(char *const *data, int64_t count, const void *row);
+    bool integer_only;
     /* Tells apart the rows that share a kernel. */
     int variant;
-    /* In place of a kernel: the function to make a table of. */
+    /* The function to make a table of, if the kernel needs one. */
     double (*formula)(double);
 } ho_ufunc_row;
 
-/* Ends with a row that has no name. */
 extern const ho_ufunc_row ho_ufunc_rows[];
+extern const size_t ho_ufunc_row_count;
 
 #endif

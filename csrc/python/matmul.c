@@ -6,86 +6,108 @@
 #include "python/loop.h"
 #include "runtime/platform.h"
 
-/* A tile is at most TILE square. Small matrices go together, up to about GROUP_ELEMENTS. */
-enum { TILE = 2048, GROUP_ELEMENTS = 1 << 15 };
+/* A tile is at most TILE square. Thin ones are longer and small ones go together, up to about
+ * GROUP_ELEMENTS, to repay the call. */
+enum { TILE = 2048, GROUP_ELEMENTS = 1 << 16 };
 
-/* np.matmul and np.add under np.errstate(all="ignore"). Owned for good. */
-static PyObject *quiet_matmul, *quiet_add;
+/* np.matmul under np.errstate(all="ignore"). Owned for good. */
+static PyObject *quiet_matmul;
 
-/* A float32 array with the values of a tile, laid out in the same order. */
-static PyObject *widen(ho_matrices tile, int64_t stack, int64_t rows, int64_t columns) {
-    const bool transposed = ho_abs(tile.row_stride) < ho_abs(tile.column_stride);
-    const int64_t shape[] = {stack, transposed ? columns : rows, transposed ? rows : columns};
-    PyObject *array = PyArray_SimpleNew(3, ((npy_intp[]){shape[0], shape[1], shape[2]}), NPY_FLOAT);
-    if (!array) {
-        return NULL;
+/* The float32 memory of one call. As a single block it is reused by malloc from call to call, where
+ * several would go back to the system and fault in again. */
+typedef struct {
+    PyObject *owner;
+    float *a, *b, *total, *part;
+} workspace;
+
+/* A C-contiguous array in the workspace, or the transpose of one. */
+static PyObject *view(const workspace *work, float *values, const int64_t shape[3],
+                      bool transposed) {
+    const npy_intp dimensions[] = {shape[0], shape[1], shape[2]};
+    PyObject *array = PyArray_SimpleNewFromData(3, dimensions, NPY_FLOAT, values);
+    if (array && PyArray_SetBaseObject((PyArrayObject *)array, Py_NewRef(work->owner)) < 0) {
+        Py_CLEAR(array);
     }
-    float *values = PyArray_DATA((PyArrayObject *)array);
-    PyThreadState *thread = PyEval_SaveThread();
-    ho_widen_matrices(values, transposed ? ho_transposed(tile) : tile, shape);
-    PyEval_RestoreThread(thread);
-    if (transposed) {
+    if (array && transposed) {
         Py_SETREF(array, PyArray_SwapAxes((PyArrayObject *)array, 1, 2));
     }
     return array;
 }
 
-/* The float32 result for one tile of the output, in C order. */
-static PyObject *multiply_tile(const ho_product *p) {
-    PyObject *total = NULL;
+/* An array with the values of a tile, laid out in the same order. */
+static PyObject *widen(const workspace *work, float *values, ho_matrices tile, int64_t stack,
+                       int64_t rows, int64_t columns) {
+    const bool transposed = ho_abs(tile.row_stride) < ho_abs(tile.column_stride);
+    const int64_t shape[] = {stack, transposed ? columns : rows, transposed ? rows : columns};
+    PyThreadState *thread = PyEval_SaveThread();
+    ho_widen_matrices(values, transposed ? ho_transposed(tile) : tile, shape);
+    PyEval_RestoreThread(thread);
+    return view(work, values, shape, transposed);
+}
+
+static int multiply_tile(const workspace *work, const ho_product *p, ho_product_notes *notes) {
+    const int64_t shape[] = {p->stack, p->rows, p->columns}, size = p->stack * p->rows * p->columns;
     for (int64_t k = 0; k < p->depth; k += TILE) {
         const int64_t depth = ho_min(TILE, p->depth - k);
-        PyObject *a = widen(ho_matrices_from(p->a, 0, 0, k), p->stack, p->rows, depth);
-        PyObject *b = a ? widen(ho_matrices_from(p->b, 0, k, 0), p->b.stack_stride ? p->stack : 1,
-                                depth, p->columns)
+        PyObject *a =
+            widen(work, work->a, ho_matrices_from(p->a, 0, 0, k), p->stack, p->rows, depth);
+        PyObject *b = a ? widen(work, work->b, ho_matrices_from(p->b, 0, k, 0),
+                                p->b.stack_stride ? p->stack : 1, depth, p->columns)
                         : NULL;
-        PyObject *part =
-            b ? PyArray_SimpleNew(3, ((npy_intp[]){p->stack, p->rows, p->columns}), NPY_FLOAT)
-              : NULL;
-        PyObject *done = part ? PyObject_CallFunctionObjArgs(quiet_matmul, a, b, part, NULL) : NULL;
-        if (done && total) {
-            Py_SETREF(done, PyObject_CallFunctionObjArgs(quiet_add, total, part, part, NULL));
-        }
+        PyObject *out = b ? view(work, k == 0 ? work->total : work->part, shape, false) : NULL;
+        PyObject *result = out ? PyObject_CallFunctionObjArgs(quiet_matmul, a, b, out, NULL) : NULL;
         Py_XDECREF(a);
         Py_XDECREF(b);
-        Py_XDECREF(part);
-        Py_XSETREF(total, done);
-        if (!total) {
-            break;
+        Py_XDECREF(out);
+        if (!result) {
+            return -1;
+        }
+        Py_DECREF(result);
+        for (int64_t i = 0; k > 0 && i < size; i++) {
+            work->total[i] += work->part[i];
         }
     }
-    return total;
+    PyThreadState *thread = PyEval_SaveThread();
+    *notes |= ho_narrow_matrices(p->out, work->total, shape);
+    PyEval_RestoreThread(thread);
+    return 0;
 }
 
 static int multiply_by_tiles(const ho_product *p, ho_product_notes *notes) {
-    const int64_t side = ho_min(TILE, ho_max(p->depth, ho_max(p->rows, p->columns)));
-    const int64_t group = ho_max(1, GROUP_ELEMENTS / (side * side));
+    const int64_t depth = ho_min(p->depth, TILE);
+    const int64_t rows = ho_min(p->rows, ho_max(TILE, GROUP_ELEMENTS / ho_max(depth, p->columns)));
+    const int64_t columns = ho_min(p->columns, ho_max(TILE, GROUP_ELEMENTS / ho_max(depth, rows)));
+    const int64_t largest = ho_max(rows * columns, depth * ho_max(rows, columns));
+    const int64_t group = ho_min(p->stack, ho_max(1, GROUP_ELEMENTS / largest));
+
+    const npy_intp size =
+        group * ((rows + columns) * depth + rows * columns * (p->depth > TILE ? 2 : 1));
+    workspace work = {.owner = PyArray_SimpleNew(1, &size, NPY_FLOAT)};
+    if (!work.owner) {
+        return -1;
+    }
+    work.a = PyArray_DATA((PyArrayObject *)work.owner);
+    work.b = work.a + group * rows * depth;
+    work.total = work.b + group * depth * columns;
+    work.part = work.total + group * rows * columns;
+
+    int status = 0;
     for (int64_t index = 0; index < p->stack; index += group) {
-        for (int64_t row = 0; row < p->rows; row += TILE) {
-            for (int64_t column = 0; column < p->columns; column += TILE) {
-                const int64_t shape[] = {ho_min(group, p->stack - index),
-                                         ho_min(TILE, p->rows - row),
-                                         ho_min(TILE, p->columns - column)};
-                const ho_product tile = {shape[0],
-                                         shape[1],
+        for (int64_t row = 0; row < p->rows; row += rows) {
+            for (int64_t column = 0; column < p->columns && status == 0; column += columns) {
+                const ho_product tile = {ho_min(group, p->stack - index),
+                                         ho_min(rows, p->rows - row),
                                          p->depth,
-                                         shape[2],
+                                         ho_min(columns, p->columns - column),
                                          ho_matrices_from(p->a, index, row, 0),
                                          ho_matrices_from(p->b, index, 0, column),
                                          ho_matrices_from(p->out, index, row, column)};
-                PyObject *result = multiply_tile(&tile);
-                if (!result) {
-                    return -1;
-                }
-                const float *values = PyArray_DATA((PyArrayObject *)result);
-                PyThreadState *thread = PyEval_SaveThread();
-                *notes |= ho_narrow_matrices(tile.out, values, shape);
-                PyEval_RestoreThread(thread);
-                Py_DECREF(result);
+                status = multiply_tile(&work, &tile, notes);
             }
         }
     }
-    return 0;
+    Py_DECREF(work.owner);
+    return status;
 }
 
 static int multiply(const ho_product *product) {
@@ -180,7 +202,7 @@ int ho_init_matmul(PyObject *Py_UNUSED(module)) {
         {"vecmat", vecmat_loop},
         {"vecdot", vecdot_loop},
     };
-    if (!(quiet_matmul = quiet_ufunc("matmul")) || !(quiet_add = quiet_ufunc("add"))) {
+    if (!(quiet_matmul = quiet_ufunc("matmul"))) {
         return -1;
     }
     for (size_t i = 0; i < HO_COUNT_OF(products); i++) {

@@ -1,6 +1,7 @@
 /* Which loop a ufunc call gets when bfloat16 meets another type, or is reduced. */
 #include "python/ufuncs.h"
 
+#include "ops/loop.h"
 #include "ops/reducer.h"
 #include "python/dtype.h"
 
@@ -19,22 +20,32 @@ static int answer(PyObject *ufunc, PyArray_DTypeMeta *const given[],
     return 0;
 }
 
-/* Types with nothing in common, such as timedelta64, are left to NumPy's own rules. */
-static int answer_with_common(PyObject *ufunc, PyArray_DTypeMeta *const given[],
-                              PyArray_DTypeMeta *const fixed[], PyArray_DTypeMeta *chosen[],
-                              PyArray_DTypeMeta *output) {
-    PyArray_DTypeMeta *common =
-        PyArray_PromoteDTypeSequence(((PyUFuncObject *)ufunc)->nin, (PyArray_DTypeMeta **)given);
-    if (!common) {
-        if (!PyErr_ExceptionMatches(PyExc_TypeError)) {
-            return -1;
-        }
-        PyErr_Clear();
-        return answer(ufunc, given, fixed, chosen, NULL, NULL);
+/* The two have a common type, which `+` would concatenate. NumPy turns this error into "no loop",
+ * and `==` turns that into False. */
+static PyArray_DTypeMeta *refuse_text(void) {
+    PyObject *module = PyImport_ImportModule("numpy.exceptions");
+    PyObject *error = module ? PyObject_GetAttrString(module, "DTypePromotionError") : NULL;
+    if (error) {
+        PyErr_SetString(error, "bfloat16 and text cannot be operands of one ufunc");
     }
-    answer(ufunc, given, fixed, chosen, common, output ? output : common);
-    Py_DECREF(common);
-    return 0;
+    Py_XDECREF(error);
+    Py_XDECREF(module);
+    return NULL;
+}
+
+/* A new reference to the common type of the inputs, one of which is bfloat16, or NULL with an
+ * exception set. Asked first, Python's float would answer float32 for any legacy user type. */
+static PyArray_DTypeMeta *common_type(PyObject *ufunc, PyArray_DTypeMeta *const given[]) {
+    const int inputs = ((PyUFuncObject *)ufunc)->nin;
+    PyArray_DTypeMeta *types[HO_MAX_OPERANDS];
+    for (int i = 0; i < inputs; i++) {
+        if (PyTypeNum_ISSTRING(given[i]->type_num)) {
+            return refuse_text();
+        }
+        const bool weak = given[i] == &PyArray_PyFloatDType || given[i] == &PyArray_PyLongDType;
+        types[i] = weak ? &ho_bfloat16_dtype : given[i];
+    }
+    return PyArray_PromoteDTypeSequence(inputs, types);
 }
 
 static int promote_uniform(PyObject *ufunc, PyArray_DTypeMeta *const given[],
@@ -46,8 +57,13 @@ static int promote_uniform(PyObject *ufunc, PyArray_DTypeMeta *const given[],
         const ho_reducer *reducer = ho_find_reducer(self->name);
         type = reducer && reducer->widens ? &PyArray_FloatDType : &ho_bfloat16_dtype;
     }
-    return type ? answer(ufunc, given, fixed, chosen, type, type)
-                : answer_with_common(ufunc, given, fixed, chosen, NULL);
+    type = type ? NPY_DT_NewRef(type) : common_type(ufunc, given);
+    if (!type) {
+        return -1;
+    }
+    answer(ufunc, given, fixed, chosen, type, type);
+    Py_DECREF(type);
+    return 0;
 }
 
 static int promote_comparison(PyObject *ufunc, PyArray_DTypeMeta *const given[],
@@ -58,11 +74,13 @@ static int promote_comparison(PyObject *ufunc, PyArray_DTypeMeta *const given[],
     if (fixed[2] == &PyArray_ObjectDType) {
         return answer(ufunc, given, fixed, chosen, fixed[2], fixed[2]);
     }
-    /* A number and a text have a common type, but do not compare. As objects they are unequal. */
-    if (PyTypeNum_ISSTRING(given[0]->type_num) || PyTypeNum_ISSTRING(given[1]->type_num)) {
-        return answer(ufunc, given, fixed, chosen, &PyArray_ObjectDType, &PyArray_BoolDType);
+    PyArray_DTypeMeta *type = common_type(ufunc, given);
+    if (!type) {
+        return -1;
     }
-    return answer_with_common(ufunc, given, fixed, chosen, &PyArray_BoolDType);
+    answer(ufunc, given, fixed, chosen, type, &PyArray_BoolDType);
+    Py_DECREF(type);
+    return 0;
 }
 
 static int promote_ldexp(PyObject *ufunc, PyArray_DTypeMeta *const given[],

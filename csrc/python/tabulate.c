@@ -9,7 +9,7 @@
 static int run_table(PyArrayMethod_Context *context, char *const *data, const npy_intp *count,
                      const npy_intp *strides, NpyAuxData *Py_UNUSED(state)) {
     PyObject *table = PyTuple_GET_ITEM(((PyUFuncObject *)context->caller)->obj, 0);
-    const ho_loop loop = {ho_table_kernel, PyBytes_AS_STRING(table), 1, 1, {2, 2}, 0.4f};
+    const ho_loop loop = {ho_table_kernel, PyBytes_AS_STRING(table), 1, 1, {2, 2}, 0.4f, true};
     return ho_numpy_loop(&loop, data, strides, *count);
 }
 

@@ -9,6 +9,7 @@
 #include "ops/ufunc_list.h"
 #include "python/dtype.h"
 #include "python/loop.h"
+#include "runtime/platform.h"
 
 typedef struct {
     PyObject *ufunc; /* Owned for good. NULL in a free slot. */
@@ -102,6 +103,26 @@ static int run_with_reducer(PyArrayMethod_Context *context, char *const *data,
     return 0;
 }
 
+/* `at` on one dimension: data[0][data[1][i]] takes in data[2][i]. strides[3] is the dimension. */
+static int run_indexed(PyArrayMethod_Context *context, char *const *data, const npy_intp *count,
+                       const npy_intp *strides, NpyAuxData *Py_UNUSED(state)) {
+    const registration *entry = find_registration(context);
+    if (!entry) {
+        return -1;
+    }
+    unsigned flags = 0;
+    const ho_fp_state saved = ho_fp_enter();
+    for (npy_intp i = 0; i < *count; i++) {
+        const npy_intp index = *(const npy_intp *)(data[1] + i * strides[1]);
+        char *const target = data[0] + (index < 0 ? index + strides[3] : index) * strides[0];
+        char *const operands[] = {target, data[2] + i * strides[2], target};
+        flags |= entry->loop.kernel(operands, 1, entry->row);
+    }
+    ho_fp_leave(saved);
+    ho_raise_fp_flags(flags);
+    return 0;
+}
+
 /* Threads that get here together each make the table, and one is kept. NULL without memory. */
 static const ho_function_table *table_of(registration *entry) {
     ho_function_table *table = atomic_load(&entry->table);
@@ -123,16 +144,19 @@ static int get_loop(PyArrayMethod_Context *context, int Py_UNUSED(aligned),
     if (!entry) {
         return -1;
     }
-    ufunc_call call = {
-        {.free = free_call, .clone = clone_call}, entry->loop, .reducer = entry->reducer};
-    call.reducing = entry->reducer && next_call_may_reduce;
-    if (entry->row->formula) {
-        call.loop.context = table_of(entry);
-    }
-    if (!call.loop.context || !(*state = clone_call(&call.base))) {
+    const void *kernel_context = entry->row->formula ? (const void *)table_of(entry) : entry->row;
+    ufunc_call *call = kernel_context ? PyMem_RawMalloc(sizeof *call) : NULL;
+    if (!call) {
         PyErr_NoMemory();
         return -1;
     }
+    call->base = (NpyAuxData){.free = free_call, .clone = clone_call};
+    call->loop = entry->loop;
+    call->loop.context = kernel_context;
+    call->reducer = entry->reducer;
+    call->reducing = entry->reducer && next_call_may_reduce;
+    call->totals = (ho_totals){0};
+    *state = &call->base;
     *loop = entry->reducer ? run_with_reducer : run_elementwise;
     *flags = 0;
     return 0;
@@ -204,11 +228,12 @@ static int register_row(const ho_ufunc_row *row) {
         return -1;
     }
     const PyUFuncObject *self = (PyUFuncObject *)ufunc;
-    ho_loop loop = {.kernel = row->formula ? ho_table_kernel : row->kernel,
-                    .context = row,
+    ho_loop loop = {.kernel = row->kernel,
+
                     .inputs = self->nin,
                     .outputs = self->nout,
-                    .nanoseconds = row->nanoseconds};
+                    .nanoseconds = row->nanoseconds,
+                    .integer_only = row->integer_only};
     for (int i = 0; i < self->nargs; i++) {
         loop.sizes[i] = (int)PyDataType_ELSIZE(operand_dtype(self, row->types, i)->singleton);
     }
@@ -219,10 +244,11 @@ static int register_row(const ho_ufunc_row *row) {
     entry->reducer = reducer;
     entry->loop = loop;
 
-    PyType_Slot slots[4] = {{NPY_METH_get_loop, get_loop}};
+    PyType_Slot slots[5] = {{NPY_METH_get_loop, get_loop}};
     if (reducer) {
         slots[1] = (PyType_Slot){NPY_METH_resolve_descriptors, resolve_reducer};
         slots[2] = (PyType_Slot){NPY_METH_get_reduction_initial, get_initial};
+        slots[3] = (PyType_Slot){NPY_METH_contiguous_indexed_loop, run_indexed};
     }
     const NPY_ARRAYMETHOD_FLAGS flags =
         reducer && reducer->reorderable ? NPY_METH_IS_REORDERABLE : 0;
@@ -231,8 +257,8 @@ static int register_row(const ho_ufunc_row *row) {
 }
 
 int ho_init_ufuncs(PyObject *Py_UNUSED(module)) {
-    for (const ho_ufunc_row *row = ho_ufunc_rows; row->name; row++) {
-        if (register_row(row) < 0) {
+    for (size_t i = 0; i < ho_ufunc_row_count; i++) {
+        if (register_row(&ho_ufunc_rows[i]) < 0) {
             return -1;
         }
     }

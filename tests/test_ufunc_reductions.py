@@ -1,0 +1,147 @@
+"""NumPy's reduce, accumulate and reduceat on bfloat16."""
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import pair_oracles
+from halfops import bfloat16
+from oracles import as_float64, assert_same_values, bf16_bits, bf16_round
+
+BF16 = np.dtype(bfloat16)
+
+
+def bf16(values):
+    return bf16_bits(values).view(bfloat16)
+
+
+def assert_rounded(actual, exact):
+    assert actual.dtype == BF16
+    assert_same_values(actual, bf16_round(exact))
+
+
+@st.composite
+def layouts(draw):
+    """A strided array of small integers, whose float32 sums are exact, and some of its axes."""
+    shape = draw(st.lists(st.sampled_from([1, 2, 3, 17]), max_size=2))
+    shape.insert(draw(st.integers(0, len(shape))), draw(st.sampled_from([300, 1100, 9000])))
+    steps = [draw(st.sampled_from([1, 1, -1, 2])) for _ in shape]
+    base = np.random.default_rng(0).integers(
+        0, 9, [n * abs(s) for n, s in zip(shape, steps, strict=True)], np.int8
+    )
+    x = base.astype(draw(st.sampled_from([BF16, BF16, BF16.newbyteorder()])))
+    x = x[tuple(slice(None, None, step) for step in steps)]
+    axes = draw(st.sets(st.integers(0, x.ndim - 1), min_size=1))
+    return x.transpose(draw(st.permutations(range(x.ndim)))), tuple(axes)
+
+
+@given(layouts())
+def test_sums_are_wide_on_any_layout(layout):
+    x, axes = layout
+    exact = as_float64(x)
+    total = exact.sum(axes)
+    assert x.sum(axes).dtype == np.float32
+    assert_same_values(x.sum(axes), total)
+    assert_rounded(x.sum(axes, dtype=BF16), total)
+    assert_rounded(x.sum(axes, dtype=BF16, initial=3), total + 3)
+    assert_rounded(x.sum(axes, out=np.empty_like(total, BF16)), total)
+    assert_rounded(x.cumsum(axes[0], dtype=BF16), exact.cumsum(axes[0]))
+
+
+@given(layouts())
+def test_extrema_on_any_layout(layout):
+    x, axes = layout
+    x[...] = np.random.default_rng(1).standard_normal(x.shape, np.float32)
+    assert_rounded(x.max(axes), as_float64(x).max(axes))
+    assert_rounded(x.min(axes), as_float64(x).min(axes))
+
+
+@pytest.mark.parametrize("axis", [None, 0, 1])
+def test_accumulating_functions_equal_those_of_float32(axis):
+    x = bf16(1 + np.random.default_rng(2).standard_normal((700, 9)) / 64)
+    functions = [np.sum, np.prod, np.cumsum, np.cumprod, np.mean, np.var, np.std, np.nansum]
+    for function in [*functions, np.logaddexp.reduce, np.logaddexp2.reduce]:
+        result, right = function(x, axis=axis), function(x.astype(np.float32), axis=axis)
+        assert result.dtype == np.float32
+        np.testing.assert_allclose(result, right, rtol=1e-6)
+
+
+def test_the_accumulator_does_not_stall():
+    ones = np.ones((4096, 2), BF16)
+    assert (ones.sum(), ones.mean(), ones.sum(0).tolist()) == (8192, 1, [4096, 4096])
+    assert np.average(ones, axis=0, weights=ones).tolist() == [1, 1]
+    assert_rounded(ones.mean(0, dtype=BF16), np.ones(2))
+    assert_rounded(ones.cumsum(0, out=np.empty_like(ones))[-1], np.full(2, 4096.0))
+    assert_rounded(ones.sum(0, dtype=BF16, where=[True, False]), [4096.0, 0])
+    assert_rounded(ones[:, 0].sum(dtype=BF16, where=np.arange(4096) % 2 == 0), 2048.0)
+    assert_rounded(ones.sum(0, out=np.empty(6, BF16)[::-3]), np.full(2, 4096.0))
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.parametrize(
+    "name", ["subtract", "multiply", "divide", "hypot", "logaddexp", "logaddexp2"]
+)
+def test_other_totals_in_bfloat16_are_rounded_once(name, axis):
+    ufunc = getattr(np, name)
+    x = bf16(1 + np.random.default_rng(3).integers(-2, 3, (600, 600)) / 128)[
+        :: 1 + 99 * axis, :: 100 - 99 * axis
+    ]
+    for method in (ufunc.reduce, ufunc.accumulate):
+        result, exact = method(x, axis, dtype=BF16), method(as_float64(x), axis)
+        assert result.dtype == BF16
+        # Half a unit of bfloat16, and float32's error over 600 steps.
+        np.testing.assert_allclose(as_float64(result), exact, rtol=2.0**-8 + 600 * 2.0**-24)
+
+
+@pytest.mark.parametrize("name", ["maximum", "minimum", "fmax", "fmin", "arctan2", "copysign"])
+def test_methods_follow_the_elementwise_function(name):
+    rng = np.random.default_rng(4)
+    x = rng.choice([-0.0, 0.0, -0.0, 0.0, 1, -2, np.inf, -np.inf, np.nan], (40, 300))
+    x[:, :100] = rng.choice([-0.0, 0.0], (40, 100), p=[0.97, 0.03])
+    x[:, 100:110] = np.nan
+    steps = [x[0]]
+    for row in x[1:]:
+        steps.append(pair_oracles.expected(name, steps[-1], row)[0])
+    ufunc = getattr(np, name)
+    for array in (bf16(x), np.asfortranarray(bf16(x))):
+        assert_rounded(ufunc.accumulate(array), steps)
+        assert_rounded(ufunc.reduce(array), steps[-1])
+        assert_rounded(ufunc.reduceat(array, [0, 30])[0], steps[29])
+
+
+def test_reduceat():
+    x, starts = np.ones((3000, 2), BF16), [0, 1000, 1001, 5, 2000]
+    exact = np.add.reduceat(as_float64(x), starts)
+    assert np.add.reduceat(x, starts).dtype == np.float32
+    assert_same_values(np.add.reduceat(x, starts), exact)
+    assert_rounded(np.add.reduceat(x, starts, dtype=BF16), exact)
+
+
+def test_identities():
+    empty = np.empty(0, BF16)
+    for name in ("add", "multiply", "hypot", "logaddexp", "logaddexp2"):
+        assert_rounded(getattr(np, name).reduce(empty, dtype=BF16), getattr(np, name).identity)
+    with pytest.raises(ValueError, match="no identity"):
+        empty.max()
+    with pytest.raises(ValueError, match="not reorderable"):
+        np.subtract.reduce(np.ones((2, 2), BF16), axis=None)
+    assert_rounded(bf16([1, 5, 2]).max(where=[True, False, True], initial=-np.inf), 2.0)
+    assert (bf16([1, np.nan]).all(), bf16([0, -0.0]).any()) == (True, False)
+
+
+@pytest.mark.parametrize("shape", [(2,), (2, 5)])
+@pytest.mark.parametrize("method", [np.add.reduce, np.add.accumulate])
+def test_errors(method, shape):
+    def total(first, second):
+        x = np.empty(shape, BF16)
+        x[0], x[1] = first, second
+        with np.errstate(all="raise"):
+            return method(x, dtype=BF16)
+
+    for second in (2.0**119, 2.0**127):
+        with pytest.raises(FloatingPointError, match="overflow"):
+            total(255 * 2.0**120, second)
+    with pytest.raises(FloatingPointError, match="invalid"):
+        total(np.inf, -np.inf)
+    assert np.isnan(np.ravel(total(np.nan, 1))[-1])
