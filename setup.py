@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import runpy
 import sysconfig
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -52,6 +53,7 @@ class BuildExtension(build_ext):
 
         # The targets take longest, so they go first.
         sources = sorted(ext.sources, key=lambda source: "/targets/" not in source)
+        sources.append(runpy.run_path("tools/cuda_build.py")["write_embedding"](self.build_temp))
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             objects = list(pool.map(compile_one, sources))
         output = self.get_ext_fullpath(ext.name)

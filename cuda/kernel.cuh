@@ -6,8 +6,8 @@
 #include "core/launch.h"
 #include "core/rounding.h"
 
-/* Opens the definition of a kernel. It runs in one-dimensional blocks of HO_BLOCK_THREADS, takes one
- * struct, `p`, and keeps to the registers that let `resident` blocks share a multiprocessor. */
+/* Opens the definition of a kernel. It runs in one-dimensional blocks of HO_BLOCK_THREADS, takes
+ * one struct, `p`, and keeps to the registers that let `resident` blocks share a multiprocessor. */
 #ifndef HO_KERNEL
 #define HO_KERNEL(name, Parameters, resident)                                                      \
     extern "C" __global__ void __launch_bounds__(HO_BLOCK_THREADS, resident)                       \
@@ -15,5 +15,44 @@
 #endif
 
 #define HO_DEVICE static __device__ __forceinline__
+
+/* Before a loop that would only grow the code if it were unrolled. */
+#if defined(__CUDA_ARCH__)
+#define HO_ROLLED _Pragma("unroll 1")
+#else
+#define HO_ROLLED
+#endif
+
+/* Returns index % length and divides index by length. A 32-bit division is several times cheaper.
+ */
+HO_DEVICE int64_t take_digit(int64_t &index, int64_t length) {
+    const int64_t rest =
+        (index | length) >> 32 ? index / length : (uint32_t)index / (uint32_t)length;
+    const int64_t digit = index - rest * length;
+    index = rest;
+    return digit;
+}
+
+/* The offsets, under each of the axes' sets of strides, of the element at a position in C order. */
+template <class Axis, int SETS>
+HO_DEVICE void locate(const Axis *axes, int ndim, int64_t position, int64_t (&offsets)[SETS]) {
+    HO_UNROLL
+    for (int set = 0; set < SETS; set++) {
+        offsets[set] = 0;
+    }
+    HO_ROLLED
+    for (int d = ndim - 1; d >= 0; d--) {
+        const int64_t digit = d ? take_digit(position, axes[d].length) : position;
+        HO_UNROLL
+        for (int set = 0; set < SETS; set++) {
+            offsets[set] += digit * axes[d].strides[set];
+        }
+    }
+}
+
+/* The number of this thread's i-th piece of work, when each thread of each block takes `pieces`. */
+HO_DEVICE int64_t piece_number(unsigned block, int pieces, int i) {
+    return ((int64_t)block * pieces + i) * HO_BLOCK_THREADS + threadIdx.x;
+}
 
 #endif

@@ -3,18 +3,45 @@
 import importlib as _importlib
 import typing as _typing
 
-from halfops import _dtype, _runtime
+from halfops import _dtype, _runtime, cuda
 from halfops._core import bfloat16
-from halfops._runtime import get_num_threads, set_num_threads
+from halfops._elementwise import cast, isfinite, isinf, isnan, logaddexp, logaddexp2, weighted_sum
+from halfops._exchange import asarray, to_dlpack
+from halfops._reductions import argmax, argmin, logsumexp, max, mean, min, norm, std, sum, var
+from halfops._runtime import get_num_threads, set_num_threads, show_config
+from halfops._steps import adagrad_step, adam_step
 from halfops._tabulate import tabulate
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "adagrad_step",
+    "adam_step",
+    "argmax",
+    "argmin",
+    "asarray",
     "bfloat16",
+    "cast",
+    "cuda",
     "get_num_threads",
+    "isfinite",
+    "isinf",
+    "isnan",
+    "logaddexp",
+    "logaddexp2",
+    "logsumexp",
+    "max",
+    "mean",
+    "min",
+    "norm",
     "set_num_threads",
+    "show_config",
+    "std",
+    "sum",
     "tabulate",
+    "to_dlpack",
+    "var",
+    "weighted_sum",
 ]
 
 _dtype.register()

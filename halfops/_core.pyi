@@ -1,4 +1,4 @@
-from typing import Any
+from typing import Any, final
 
 import numpy as np
 
@@ -19,3 +19,109 @@ def set_num_threads(n: int, /) -> None: ...
 def cpu_targets() -> list[str]: ...
 def get_cpu_target() -> str: ...
 def set_cpu_target(name: str, /) -> None: ...
+
+# Reductions
+SUM: int
+MEAN: int
+VAR: int
+STD: int
+NORM_1: int
+NORM_2: int
+NORM_INF: int
+LOGSUMEXP: int
+MIN: int
+MAX: int
+ARGMIN: int
+ARGMAX: int
+
+def reduce(
+    which: int,
+    x: object,
+    axis: object,
+    keepdims: bool,
+    dtype: object,
+    out: object,
+    device: object,
+    ddof: float = 0,
+    /,
+) -> Any: ...
+
+# Elementwise functions
+IS_NAN: int
+IS_INF: int
+IS_FINITE: int
+
+def logaddexp(a: object, b: object, base2: bool, out: object, device: object, /) -> Any: ...
+def classify(which: int, x: object, out: object, device: object, /) -> Any: ...
+def cast(
+    x: object, dtype: object, rounding: int, flush: bool, seed: int, out: object, device: object, /
+) -> Any: ...
+def weighted_sum(arrays: tuple[object, ...], weights: tuple[float, ...], out: object, /) -> Any: ...
+
+# Optimizer steps
+def step(
+    param: object,
+    grad: object,
+    momentum: object,
+    squares: object,
+    max_squares: object,
+    remainder: object,
+    step: object,
+    seed: object,
+    stochastic: bool,
+    device: object,
+    lr: float,
+    eps: float,
+    weight_decay: float,
+    grad_scale: float,
+    maximize: bool,
+    /,
+    *,
+    beta1: float = 0,
+    beta2: float = 0,
+    decoupled_weight_decay: bool = False,
+    bias_correction: bool = False,
+    adagrad: bool = False,
+    lr_decay: float = 0,
+) -> None: ...
+
+# Exchange
+def host_view(x: object, /) -> np.ndarray[Any, Any] | None: ...
+def host_dlpack(array: np.ndarray[Any, Any], /, **options: object) -> Any: ...
+
+# CUDA
+CUDA_ARCHITECTURES: str
+
+@final
+class DeviceArray:
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+    @property
+    def dtype(self) -> np.dtype[Any]: ...
+    @property
+    def ndim(self) -> int: ...
+    @property
+    def size(self) -> int: ...
+    @property
+    def device(self) -> str: ...
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]: ...
+    def to_numpy(self) -> np.ndarray[Any, Any]: ...
+    def item(self) -> Any: ...
+    def __float__(self) -> float: ...
+    def __int__(self) -> int: ...
+    def __bool__(self) -> bool: ...
+    def __dlpack__(
+        self,
+        *,
+        stream: int | None = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> Any: ...
+    def __dlpack_device__(self) -> tuple[int, int]: ...
+
+def to_device(x: object, device: object, /) -> DeviceArray: ...
+def cuda_devices() -> tuple[int, str]: ...
+def cuda_launches() -> int: ...
+def cuda_set_staging_bytes(n: int, /) -> int: ...

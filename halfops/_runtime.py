@@ -2,6 +2,9 @@
 
 import operator
 import os
+import sys
+
+import numpy as np
 
 from halfops import _core
 
@@ -18,6 +21,20 @@ def set_num_threads(n: int) -> None:
 def get_num_threads() -> int:
     """Return the number of threads that a call may use."""
     return _core.get_num_threads()
+
+
+def show_config() -> None:
+    """Print the versions, the CPU target, the thread count and the state of CUDA, for a bug report.
+
+    Looking for GPUs starts the CUDA driver, if there is one.
+    """
+    devices, reason = _core.cuda_devices()
+    print(f"halfops {sys.modules['halfops'].__version__}")
+    print(f"Python {sys.version.split()[0]}, NumPy {np.__version__}")
+    print(f"CPU target: {_core.get_cpu_target()} (available: {', '.join(_core.cpu_targets())})")
+    print(f"Threads: {get_num_threads()}")
+    print(f"CUDA kernels: {_core.CUDA_ARCHITECTURES or 'none'}")
+    print(f"CUDA devices: {devices}" + (f" ({reason})" if reason else ""))
 
 
 def _thread_count(text: str) -> int | None:

@@ -90,9 +90,10 @@ HO_INLINE ho_partial ho_merge_logsumexp(ho_partial a, ho_partial b) {
     const bool a_leads = a.center > b.center || a.center != a.center;
     ho_partial high = a_leads ? a : b;
     const ho_partial low = a_leads ? b : a;
-    /* Also false when a center is NaN or infinite: that center is then the result. */
-    if (low.center - high.center > -745) {
-        high.sum += low.sum * exp(low.center - high.center);
+    const double gap = low.center - high.center;
+    /* Also false when a center is NaN or infinite: the higher is then the result. */
+    if (gap > -745) {
+        high.sum += gap == 0 ? low.sum : low.sum * exp(gap);
     }
     return high;
 }

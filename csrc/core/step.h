@@ -13,21 +13,21 @@ enum { HO_PARAM, HO_GRAD, HO_MOMENTUM, HO_SQUARES, HO_MAX_SQUARES, HO_REMAINDER,
 /* What decides the shape of the code. Kernels pass constants for the common cases. */
 typedef struct {
     ho_format formats[HO_SLOTS]; /* HO_ABSENT for an array that is not given */
-    bool stochastic;
+    bool stochastic;             /* false also when nothing is rounded to 16 bits */
 } ho_step_form;
 
 /* The forms that get code of their own, on the CPU and the GPU. Any other is correct but slower.
- * X(name, param, grad, momentum, squares, remainder), all rounded stochastically. */
+ * X(name, param, grad, momentum, squares, remainder, stochastic). */
 #define HO_COMMON_STEPS(X)                                                                         \
-    X(adam_bf16, HO_BF16, HO_BF16, HO_BF16, HO_BF16, HO_ABSENT)                                    \
-    X(adam_mixed, HO_BF16, HO_BF16, HO_F32, HO_F32, HO_ABSENT)                                     \
-    X(adam_remainder, HO_BF16, HO_BF16, HO_F32, HO_F32, HO_I16)                                    \
-    X(adam_f32, HO_F32, HO_F32, HO_F32, HO_F32, HO_ABSENT)                                         \
-    X(adagrad_mixed, HO_BF16, HO_BF16, HO_ABSENT, HO_F32, HO_ABSENT)
+    X(adam_bf16, HO_BF16, HO_BF16, HO_BF16, HO_BF16, HO_ABSENT, true)                              \
+    X(adam_mixed, HO_BF16, HO_BF16, HO_F32, HO_F32, HO_ABSENT, true)                               \
+    X(adam_remainder, HO_BF16, HO_BF16, HO_F32, HO_F32, HO_I16, false)                             \
+    X(adam_f32, HO_F32, HO_F32, HO_F32, HO_F32, HO_ABSENT, false)                                  \
+    X(adagrad_mixed, HO_BF16, HO_BF16, HO_ABSENT, HO_F32, HO_ABSENT, true)
 
 HO_INLINE ho_step_form ho_common_step(ho_format param, ho_format grad, ho_format momentum,
-                                      ho_format squares, ho_format remainder) {
-    const ho_step_form form = {{param, grad, momentum, squares, HO_ABSENT, remainder}, true};
+                                      ho_format squares, ho_format remainder, bool stochastic) {
+    const ho_step_form form = {{param, grad, momentum, squares, HO_ABSENT, remainder}, stochastic};
     return form;
 }
 

@@ -56,7 +56,8 @@ bool ho_cpu_map(const ho_map *map, const ho_array arrays[HO_MAP_OPERANDS],
                 bool (*interrupted)(void)) {
     map_job job;
     job.map = map;
-    ho_walk_plan(&job.walk, arrays, HO_MAP_OPERANDS, ho_map_is_random(map));
+    ho_walk_plan(&job.walk, arrays, HO_MAP_OPERANDS,
+                 ho_map_is_random(map) ? HO_INDEXED : HO_ANY_ORDER);
     const double each = map->kind == HO_CLASSIFY ? 0.05 : map->kind == HO_CAST ? 0.15 : 1;
     const ho_work work = {map_task, &job, ho_ceil_div(job.walk.count, TASK),
                           each * (double)job.walk.count, interrupted};

@@ -49,7 +49,7 @@ static unsigned step_task(void *context, int64_t task) {
     }
     const ho_step_job *job = &list->jobs[low];
     ho_walk walk;
-    ho_walk_plan(&walk, job->arrays, HO_SLOTS, job->form.stochastic);
+    ho_walk_plan(&walk, job->arrays, HO_SLOTS, job->form.stochastic ? HO_INDEXED : HO_ANY_ORDER);
     const int64_t start = (task - job->first_task) * TASK;
     ho_walk_range(&walk, start, ho_min(start + TASK, job->count), ~0u, HO_STEP_WRITES, step_block,
                   job);

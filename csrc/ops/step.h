@@ -22,7 +22,8 @@ typedef struct {
     ho_step_form form;
     ho_step_scalars scalars;
     int64_t count;
-    int64_t first_task; /* scratch for ho_cpu_steps */
+    uint32_t first_index; /* on the GPU, of a piece within its parameter */
+    int64_t first_task;   /* scratch for ho_cpu_steps */
 } ho_step_job;
 
 void ho_cpu_steps(ho_step_job *jobs, int64_t count);

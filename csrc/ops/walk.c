@@ -5,7 +5,8 @@ enum { BUFFERED = 1024 };
 /* Blocks end where runs of at least this length do, so that contiguous runs are used in place. */
 enum { LONG_RUN = 256 };
 
-void ho_walk_plan(ho_walk *walk, const ho_array *arrays, int operands, bool indexed) {
+void ho_walk_plan(ho_walk *walk, const ho_array *arrays, int operands, ho_walk_order order) {
+    const bool indexed = order == HO_INDEXED;
     ho_dims *dims = &walk->dims;
     dims->ndim = arrays[0].ndim;
     for (int d = 0; d < dims->ndim; d++) {
@@ -21,7 +22,7 @@ void ho_walk_plan(ho_walk *walk, const ho_array *arrays, int operands, bool inde
     }
     int64_t *index_strides = dims->strides[HO_INDEX_STRIDES];
     ho_dense_strides(dims->ndim, dims->shape, 1, index_strides);
-    ho_simplify(dims, walk->present | (unsigned)indexed << HO_INDEX_STRIDES, true);
+    ho_simplify(dims, walk->present | (unsigned)indexed << HO_INDEX_STRIDES, order != HO_C_ORDER);
 
     const ho_array index = {NULL, HO_BOOL, false, dims->ndim, dims->shape, index_strides};
     walk->permuted = indexed && !ho_is_dense(&index);

@@ -15,9 +15,11 @@ typedef struct {
     int64_t count;
 } ho_walk;
 
-/* The other arrays broadcast to the first, which is not empty. With `indexed`, blocks carry each
- * element's index in C order. */
-void ho_walk_plan(ho_walk *walk, const ho_array *arrays, int operands, bool indexed);
+/* In memory order; the same, with blocks that carry each element's index in C order; in C order. */
+typedef enum { HO_ANY_ORDER, HO_INDEXED, HO_C_ORDER } ho_walk_order;
+
+/* The other arrays broadcast to the first, which is not empty. */
+void ho_walk_plan(ho_walk *walk, const ho_array *arrays, int operands, ho_walk_order order);
 
 /* The indices in C order of `count` elements from position `start`, for a permuted walk. */
 void ho_walk_indices(const ho_walk *walk, int64_t start, int64_t count, uint32_t *indices);

@@ -23,5 +23,12 @@ int ho_init_dtype(PyObject *module);
 int ho_init_ufuncs(PyObject *module);
 int ho_init_matmul(PyObject *module);
 int ho_init_tabulate(PyObject *module);
+int ho_init_dlpack(PyObject *module);
+int ho_init_device_array(PyObject *module);
+int ho_init_cuda(PyObject *module);
+int ho_init_exchange(PyObject *module);
+int ho_init_reductions(PyObject *module);
+int ho_init_elementwise(PyObject *module);
+int ho_init_steps(PyObject *module);
 
 #endif

@@ -23,6 +23,8 @@ void ho_on_fork_in_child(void (*handler)(void));
 int ho_usable_cores(void);
 int64_t ho_monotonic_ns(void);
 
+#define HO_CUDA_LIBRARY "libcuda.so.1"
+
 /* NULL on failure. A library stays loaded for good. */
 void *ho_library_open(const char *name);
 void *ho_library_symbol(void *library, const char *name);

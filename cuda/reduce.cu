@@ -1,0 +1,186 @@
+/* Reductions over any axes, in one launch or, when outputs are cut into segments, two. There are no
+ * atomics, so a result is the same from run to run. */
+#include "pack.cuh"
+#include "partials.cuh"
+
+/* A thread's share: of which output, and which of the threads on that output it is. */
+struct Role {
+    int64_t output;
+    unsigned segment;
+    int member, team;
+    int low; /* the distance between the thread numbers of neighbouring members */
+};
+
+HO_DEVICE Role find_role(const ho_reduce_launch &p, unsigned tiles, bool by_columns) {
+    const int team = 1 << p.along_bits, across = HO_BLOCK_THREADS >> p.along_bits;
+    const int thread = (int)threadIdx.x;
+    const unsigned segment = tiles == gridDim.x ? 0 : blockIdx.x / tiles;
+    const int64_t first = (int64_t)(blockIdx.x - segment * tiles) * across;
+    if (by_columns) {
+        return {first + (thread & (across - 1)), segment,
+                (thread << p.along_bits) / HO_BLOCK_THREADS, team, across};
+    }
+    return {first + (thread >> p.along_bits), segment, thread & (team - 1), team, 1};
+}
+
+HO_DEVICE int64_t offset_of(const ho_reduce_axis *axes, int ndim, int64_t position, int set) {
+    if (ndim == 1) {
+        return position * axes[0].strides[set];
+    }
+    int64_t offsets[2];
+    locate(axes, ndim, position, offsets);
+    return offsets[set];
+}
+
+template <ho_accumulation A>
+HO_DEVICE void emit(const ho_reduce_launch &p, int64_t output, int64_t slot, ho_partial partial) {
+    if (p.partials) {
+        p.partials[slot] = partial;
+    } else {
+        ho_finish(A, p.how, partial, p.out + offset_of(p.axes, p.kept, output, 1));
+    }
+}
+
+/* Takes magnitudes or negates, on all of a pack's sign bits at once. */
+template <ho_accumulation A, int N>
+HO_DEVICE void prepare(Pack<N> &pack, ho_format format, ho_preparation how) {
+    if constexpr (A == HO_SUM || A >= HO_EXTREME) {
+        const uint32_t signs = format == HO_F32 ? 0x80000000 : 0x80008000;
+        const uint32_t keep = how == HO_MAGNITUDE ? ~signs : ~0u,
+                       flip = how == HO_NEGATED ? signs : 0;
+        HO_UNROLL
+        for (uint32_t &word : pack.words) {
+            word = (word & keep) ^ flip;
+        }
+    }
+}
+
+/* Calls use(packs, valid, first unit) for each of this thread's batches of U units. The members of
+ * a team take neighbouring units, and the segments take turns by batch. Unit i starts at element i
+ * * step of the row. */
+template <ho_accumulation A, int U, int N, class Use>
+HO_DEVICE void each_batch(const ho_reduce_launch &p, ho_format format, const Role &role,
+                          const char *row, int64_t units, int step, Use use) {
+    const ho_reduce_axis *axes = p.axes + p.kept;
+    const int64_t batch = (int64_t)role.team * U;
+    HO_ROLLED
+    for (int64_t unit = role.segment * batch + role.member; unit < units;
+         unit += batch * p.segments) {
+        const int valid = (int)ho_min(U, ((units - 1 - unit) >> p.along_bits) + 1);
+        Pack<N> packs[U];
+        if (p.reduced == 1) {
+            const int64_t stride = axes[0].strides[0] * step, apart = stride * role.team;
+            const char *first = row + unit * stride;
+            HO_UNROLL
+            for (int u = 0; u < U; u++) {
+                packs[u].load(format, u < valid ? first + u * apart : first);
+            }
+        } else {
+            HO_UNROLL
+            for (int u = 0; u < U; u++) {
+                const int64_t element = (unit + (u < valid ? u * role.team : 0)) * step;
+                packs[u].load(format, row + offset_of(axes, p.reduced, element, 0));
+            }
+        }
+        HO_UNROLL
+        for (int u = 0; u < U; u++) {
+            prepare<A>(packs[u], format, p.how.preparation);
+        }
+        use(packs, valid, unit);
+    }
+}
+
+/* Adds `units` units of V elements, which start at element `first` of the row. */
+template <ho_accumulation A, ho_format F, int U, int V>
+HO_DEVICE void add_units(const ho_reduce_launch &p, const Role &role, const char *row,
+                         int64_t first, int64_t units, ho_partial &total) {
+    each_batch<A, U, V>(p, F, role, row + first * ho_format_size(F), units, V,
+                        [&](const Pack<V>(&packs)[U], int valid, int64_t unit) {
+                            make_batch<U, V>(valid, [&](int u, int v) {
+                                return packs[u].get(F, v);
+                            }).template add_to<A>(total, first + unit * V, (int64_t)role.team * V);
+                        });
+}
+
+/* Any layout. Contiguous rows are read as vectors, with the unaligned edges peeled off. */
+template <ho_accumulation A, ho_format F> HO_DEVICE void reduce_rows(const ho_reduce_launch &p) {
+    constexpr int SIZE = F == HO_F32 ? 4 : 2, V = HO_VECTOR_BYTES / SIZE;
+    const Role role = find_role(p, p.tiles, p.by_columns);
+    ho_partial total = ho_empty_partial(A);
+    if (role.output < p.outputs && p.length > 0) {
+        const char *row = p.in + offset_of(p.axes, p.kept, role.output, 0);
+        const int64_t head =
+            p.vectors ? ho_min(p.length, (int64_t)(-(uintptr_t)row % HO_VECTOR_BYTES / SIZE))
+                      : p.length;
+        const int64_t vectors = (int64_t)((uint64_t)(p.length - head) / V),
+                      tail = head + vectors * V;
+        add_units<A, F, HO_VECTOR_BATCH, V>(p, role, row, head, vectors, total);
+        HO_ROLLED
+        for (int edge = 0; edge < 2 && vectors * V != p.length; edge++) {
+            add_units<A, F, HO_ELEMENT_BATCH, 1>(p, role, row, edge ? tail : 0,
+                                                 edge ? p.length - tail : head, total);
+        }
+    }
+    total = merge_team<A>(total, role.low, role.low * role.team);
+    if (role.output < p.outputs && role.member == 0) {
+        emit<A>(p, role.output, role.output * p.segments + role.segment, total);
+    }
+}
+
+/* Outputs that are contiguous and aligned in the input: a thread takes several at once. */
+template <ho_accumulation A, ho_format F> HO_DEVICE void reduce_columns(const ho_reduce_launch &p) {
+    constexpr int U = HO_COLUMN_BATCH, W = HO_COLUMN_WIDTH;
+    const Role role = find_role(p, p.tiles, true);
+    const int64_t first = role.output * W;
+    ho_partial totals[W];
+    HO_UNROLL
+    for (int w = 0; w < W; w++) {
+        totals[w] = ho_empty_partial(A);
+    }
+    if (first < p.outputs) {
+        each_batch<A, U, W>(p, F, role, p.in + offset_of(p.axes, p.kept, first, 0), p.length, 1,
+                            [&](const Pack<W>(&packs)[U], int valid, int64_t unit) {
+                                HO_UNROLL
+                                for (int w = 0; w < W; w++) {
+                                    make_batch<U, 1>(valid, [&](int u, int) {
+                                        return packs[u].get(F, w);
+                                    }).template add_to<A>(totals[w], unit, role.team);
+                                }
+                            });
+    }
+    /* The totals move up to the front in turn, so that they can stay in registers. */
+    HO_ROLLED
+    for (int64_t output = first; output < first + W; output++) {
+        const ho_partial total = merge_team<A>(totals[0], role.low, HO_BLOCK_THREADS);
+        if (first < p.outputs && role.member == 0) {
+            emit<A>(p, output, output * p.segments + role.segment, total);
+        }
+        HO_UNROLL
+        for (int w = 1; w < W; w++) {
+            totals[w - 1] = totals[w];
+        }
+    }
+}
+
+/* The second launch: `in` holds [outputs][segments] partials. */
+template <ho_accumulation A> HO_DEVICE void merge_segments(const ho_reduce_launch &p) {
+    const Role role = find_role(p, gridDim.x, false);
+    ho_partial total = ho_empty_partial(A);
+    HO_ROLLED
+    for (unsigned i = role.member; role.output < p.outputs && i < p.segments; i += role.team) {
+        total = ho_merge(A, total, ((const ho_partial *)p.in)[role.output * p.segments + i]);
+    }
+    total = merge_team<A>(total, 1, role.team);
+    if (role.output < p.outputs && role.member == 0) {
+        emit<A>(p, role.output, role.output, total);
+    }
+}
+
+#define REDUCE_KERNELS(A, F)                                                                       \
+    HO_KERNEL(ho_rows_##A##_##F, ho_reduce_launch, 3) { reduce_rows<HO_##A, HO_##F>(p); }          \
+    HO_KERNEL(ho_columns_##A##_##F, ho_reduce_launch, 2) { reduce_columns<HO_##A, HO_##F>(p); }
+HO_EACH_REDUCTION(REDUCE_KERNELS)
+
+#define MERGE_KERNEL(A, unused)                                                                    \
+    HO_KERNEL(ho_merge_##A, ho_reduce_launch, 2) { merge_segments<HO_##A>(p); }
+HO_EACH_ACCUMULATION(MERGE_KERNEL, )

@@ -1,0 +1,98 @@
+/* Optimizer steps on a list of parameters, with the CPU's formula and so its bits. Each parameter
+ * has a range of blocks. */
+#include "pack.cuh"
+
+HO_DEVICE const ho_step_item &find_item(const ho_step_launch &p) {
+    if (!p.items) {
+        return p.only;
+    }
+    int low = 0;
+    for (int high = p.count; high - low > 1;) {
+        const int middle = (low + high) / 2;
+        (p.items[middle].first_block <= blockIdx.x ? low : high) = middle;
+    }
+    return p.items[low];
+}
+
+template <int N>
+HO_DEVICE void step_pack(const ho_step_item &item, ho_step_form form, int64_t first) {
+    const ho_step_scalars scalars = item.scalars;
+    const uint32_t index = item.first_index + (uint32_t)first;
+    char *at[HO_SLOTS];
+    Pack<N> packs[HO_SLOTS] = {};
+    HO_UNROLL
+    for (int slot = 0; slot < HO_SLOTS; slot++) {
+        if (form.formats[slot] != HO_ABSENT) {
+            at[slot] = item.data[slot] + first * ho_format_size(form.formats[slot]);
+            packs[slot].load(form.formats[slot], at[slot]);
+        }
+    }
+    float results[HO_SLOTS][N];
+    HO_UNROLL
+    for (int i = 0; i < N; i++) {
+        float x[HO_SLOTS];
+        HO_UNROLL
+        for (int slot = 0; slot < HO_SLOTS; slot++) {
+            x[slot] = packs[slot].get(form.formats[slot], i);
+        }
+        vf_step(form, scalars, x, index + i);
+        HO_UNROLL
+        for (int slot = 0; slot < HO_SLOTS; slot++) {
+            results[slot][i] = x[slot];
+        }
+    }
+    HO_UNROLL
+    for (int slot = 0; slot < HO_SLOTS; slot++) {
+        if (form.formats[slot] != HO_ABSENT && slot != HO_GRAD) {
+            packs[slot].set(form.formats[slot], results[slot]);
+            packs[slot].store(form.formats[slot], at[slot]);
+        }
+    }
+}
+
+/* Contiguous arrays that are aligned to vectors. */
+template <int N> HO_DEVICE void step_dense(const ho_step_item &item, ho_step_form form) {
+    const int64_t first = piece_number(blockIdx.x - item.first_block, 1, 0) * N, count = item.count;
+    if (first + N <= count) {
+        step_pack<N>(item, form, first);
+        return;
+    }
+    HO_ROLLED
+    for (int64_t at = first; at < count; at++) {
+        vf_step_at(form, item.scalars, item.data, at, item.first_index + (uint32_t)at);
+    }
+}
+
+#define COMMON_STEP_KERNEL(name, param, grad, momentum, squares, ...)                              \
+    HO_KERNEL(ho_step_##name, ho_step_launch, 4) {                                                 \
+        constexpr bool wide =                                                                      \
+            (param) == HO_F32 || (grad) == HO_F32 || (momentum) == HO_F32 || (squares) == HO_F32;  \
+        step_dense<wide ? 4 : 8>(find_item(p),                                                     \
+                                 ho_common_step(param, grad, momentum, squares, __VA_ARGS__));     \
+    }
+HO_COMMON_STEPS(COMMON_STEP_KERNEL)
+
+HO_KERNEL(ho_step_dense, ho_step_launch, 3) {
+    const ho_step_item &item = find_item(p);
+    step_dense<4>(item, item.form);
+}
+
+HO_KERNEL(ho_step_strided, ho_step_launch, 3) {
+    const ho_step_item &item = find_item(p);
+    HO_ROLLED
+    for (int i = 0; i < HO_STRIDED_ELEMENTS; i++) {
+        const int64_t position =
+            piece_number(blockIdx.x - item.first_block, HO_STRIDED_ELEMENTS, i);
+        if (position < item.count) {
+            int64_t offsets[HO_SLOTS + 1];
+            char *at[HO_SLOTS];
+            locate(item.axes, item.ndim, position, offsets);
+            HO_UNROLL
+            for (int slot = 0; slot < HO_SLOTS; slot++) {
+                at[slot] = item.data[slot] ? item.data[slot] + offsets[slot] : nullptr;
+            }
+            vf_step_at(item.form, item.scalars, at, 0,
+                       item.first_index + (uint32_t)offsets[HO_SLOTS]);
+        }
+    }
+}

@@ -1,0 +1,82 @@
+"""Elementwise functions for host and device arrays alike."""
+
+import operator
+import os
+from collections.abc import Iterable
+from typing import Any, Literal
+
+from numpy.typing import DTypeLike
+
+from halfops import _core
+from halfops._arguments import choice, real
+
+Rounding = Literal["nearest", "toward_zero", "up", "down", "stochastic"]
+
+# In the order of ho_rounding.
+_ROUNDINGS = ("nearest", "toward_zero", "up", "down", "stochastic")
+
+
+def logaddexp(a: object, b: object, /, *, out: object = None, device: str | None = None) -> Any:
+    """Return `log(exp(a) + exp(b))`, correctly rounded in bfloat16. The operands broadcast."""
+    return _core.logaddexp(a, b, False, out, device)
+
+
+def logaddexp2(a: object, b: object, /, *, out: object = None, device: str | None = None) -> Any:
+    """Return `log2(2**a + 2**b)`, correctly rounded in bfloat16. The operands broadcast."""
+    return _core.logaddexp(a, b, True, out, device)
+
+
+def isinf(x: object, /, *, out: object = None, device: str | None = None) -> Any:
+    """Return whether each element is an infinity."""
+    return _core.classify(_core.IS_INF, x, out, device)
+
+
+def isnan(x: object, /, *, out: object = None, device: str | None = None) -> Any:
+    """Return whether each element is NaN."""
+    return _core.classify(_core.IS_NAN, x, out, device)
+
+
+def isfinite(x: object, /, *, out: object = None, device: str | None = None) -> Any:
+    """Return whether each element is neither an infinity nor NaN."""
+    return _core.classify(_core.IS_FINITE, x, out, device)
+
+
+def cast(
+    x: object,
+    /,
+    dtype: DTypeLike,
+    *,
+    rounding: Rounding = "nearest",
+    flush_subnormals: bool = False,
+    seed: int | None = None,
+    out: object = None,
+    device: str | None = None,
+) -> Any:
+    """Convert between float64, float32, float16 and bfloat16, rounding once.
+
+    `flush_subnormals` turns subnormal inputs and results into zeros of their sign. `seed` fixes the
+    bits of stochastic rounding; None draws fresh ones.
+    """
+    mode = choice("rounding", rounding, _ROUNDINGS)
+    if seed is None:
+        seed = int.from_bytes(os.urandom(8)) if rounding == "stochastic" else 0
+    try:
+        seed = operator.index(seed)
+    except TypeError:
+        raise TypeError(f"seed is {seed!r}; it must be None or an int") from None
+    return _core.cast(x, dtype, mode, flush_subnormals, seed, out, device)
+
+
+def weighted_sum(
+    arrays: Iterable[object], /, weights: Iterable[float], *, out: object = None
+) -> Any:
+    """Return the sum of `weights[i] * arrays[i]`, computed in float64 and rounded once.
+
+    The host arrays have one shape. The result has the dtype of `out`, else theirs, or float32 if
+    they differ.
+    """
+    for name, value in ("arrays", arrays), ("weights", weights):
+        if not isinstance(value, Iterable):
+            raise TypeError(f"{name} is of type {type(value).__name__}; it must be a list")
+    factors = tuple(real(f"weights[{i}]", weight) for i, weight in enumerate(weights))
+    return _core.weighted_sum(tuple(arrays), factors, out)

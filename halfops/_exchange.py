@@ -1,0 +1,42 @@
+"""Sharing memory with other array libraries."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from halfops import _core
+
+_DLPACK_CPU = 1
+
+
+def asarray(x: Any, /) -> NDArray[Any]:
+    """Return a NumPy view of a host array: a CPU tensor, a buffer, or a NumPy array.
+
+    Nothing is copied, and any library's bfloat16 becomes `halfops.bfloat16`.
+    """
+    view = _core.host_view(x)
+    if view is None:
+        return np.from_dlpack(x)
+    return x if type(x) is np.ndarray and x.dtype == view.dtype else np.asarray(view)
+
+
+class _HostExport:
+    """Gives a bfloat16 array the `__dlpack__` that NumPy has only for dtypes that it knows."""
+
+    def __init__(self, array: NDArray[Any]) -> None:
+        self._array = array
+
+    def __dlpack__(self, *, copy: bool | None = None, **options: Any) -> Any:
+        return _core.host_dlpack(self._array.copy() if copy else self._array, **options)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return _DLPACK_CPU, 0
+
+
+def to_dlpack(x: Any, /) -> Any:
+    """Return an object that shares the memory of `x`, for `torch.from_dlpack` and its like."""
+    if hasattr(x, "__dlpack__") and not isinstance(x, np.ndarray):
+        return x
+    array = asarray(x)
+    return _HostExport(array) if array.dtype.type is _core.bfloat16 else array

@@ -1,0 +1,102 @@
+"""Optimizer steps, in place and in one pass over the arrays."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+from halfops import _core
+from halfops._arguments import choice, decay_rates, nonnegative
+
+Rounding = Literal["stochastic", "nearest"]
+
+
+def _common(
+    rounding: str, device: str | None, lr: float, eps: float, weight_decay: float, grad_scale: float
+) -> tuple[bool, str | None, float, float, float, float]:
+    return (
+        choice("rounding", rounding, ("stochastic", "nearest")) == 0,
+        device,
+        nonnegative("lr", lr),
+        nonnegative("eps", eps),
+        nonnegative("weight_decay", weight_decay),
+        nonnegative("grad_scale", grad_scale),
+    )
+
+
+def adam_step(
+    param: object,
+    grad: object,
+    exp_avg: object,
+    exp_avg_sq: object,
+    /,
+    *,
+    step: int | Sequence[int],
+    lr: float = 1e-3,
+    betas: tuple[float, float] = (0.9, 0.999),
+    eps: float = 1e-8,
+    weight_decay: float = 0.0,
+    decoupled_weight_decay: bool = False,
+    bias_correction: bool = True,
+    maximize: bool = False,
+    grad_scale: float = 1.0,
+    max_exp_avg_sq: object = None,
+    remainder: object = None,
+    rounding: Rounding = "stochastic",
+    seed: int | Sequence[int] = 0,
+    device: str | None = None,
+) -> None:
+    """Take one step of `torch.optim.Adam`'s formulas, in float32, and update the arrays in place.
+
+    Each array argument is one array, or a list with one for each parameter. `param` and `grad` are
+    bfloat16, float16 or float32; the moments are bfloat16 or float32. `step` counts from 1.
+
+    16-bit results are rounded stochastically, with bits that depend only on `seed`, `step` and the
+    element's index. An int `seed` gives each array of a list its own stream. `remainder`, an int16
+    array that starts as zeros, instead gives a bfloat16 `param` the trajectory of a float32 one.
+    `max_exp_avg_sq` turns on AMSGrad. A call that is refused has written nothing.
+    """
+    beta1, beta2 = decay_rates(betas)
+    arrays = param, grad, exp_avg, exp_avg_sq, max_exp_avg_sq, remainder
+    common = _common(rounding, device, lr, eps, weight_decay, grad_scale)
+    _core.step(
+        *arrays,
+        step,
+        seed,
+        *common,
+        maximize,
+        beta1=beta1,
+        beta2=beta2,
+        decoupled_weight_decay=decoupled_weight_decay,
+        bias_correction=bias_correction,
+    )
+
+
+def adagrad_step(
+    param: object,
+    grad: object,
+    state_sum: object,
+    /,
+    *,
+    step: int | Sequence[int],
+    lr: float = 1e-2,
+    lr_decay: float = 0.0,
+    eps: float = 1e-10,
+    weight_decay: float = 0.0,
+    maximize: bool = False,
+    grad_scale: float = 1.0,
+    remainder: object = None,
+    rounding: Rounding = "stochastic",
+    seed: int | Sequence[int] = 0,
+    device: str | None = None,
+) -> None:
+    """Take one step of `torch.optim.Adagrad`'s formulas. The rest is as for `adam_step`."""
+    arrays = param, grad, None, state_sum, None, remainder
+    common = _common(rounding, device, lr, eps, weight_decay, grad_scale)
+    _core.step(
+        *arrays,
+        step,
+        seed,
+        *common,
+        maximize,
+        adagrad=True,
+        lr_decay=nonnegative("lr_decay", lr_decay),
+    )
