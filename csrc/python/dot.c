@@ -9,7 +9,7 @@
 #include "ops/product.h"
 #include "python/loop.h"
 
-enum { MAX_RESULTS = 4096, SHORT_DEPTH = 32 };
+enum { MAX_RESULTS = 4096, TINY_DEPTH = 4, SHORT_DEPTH = 32 };
 
 /* What this thread has seen since its current call to NumPy began. */
 typedef struct {
@@ -83,16 +83,13 @@ static int64_t follow(sweep *seen, char *column, const char *out) {
 
 void ho_dot(void *a, npy_intp a_stride, void *b, npy_intp b_stride, void *out, npy_intp depth,
             void *Py_UNUSED(array)) {
-    sweep *seen = &current;
     const ho_matrices row = {a, 0, 0, a_stride};
-    const int64_t index = follow(seen, b, out);
-    const bool alone = index < 0 || !calls_are_announced;
-    if (depth < SHORT_DEPTH && (alone || depth * seen->columns < 2 * SHORT_DEPTH) &&
-        multiply_short(a, a_stride, b, b_stride, depth, out)) {
-        return;
-    }
-    if (alone) {
-        multiply(row, (ho_matrices){b, 0, b_stride, 0}, depth, 1, out);
+    sweep *seen = depth > TINY_DEPTH && calls_are_announced ? &current : NULL;
+    const int64_t index = seen ? follow(seen, b, out) : -1;
+    if (index < 0) {
+        if (depth >= SHORT_DEPTH || !multiply_short(a, a_stride, b, b_stride, depth, out)) {
+            multiply(row, (ho_matrices){b, 0, b_stride, 0}, depth, 1, out);
+        }
         return;
     }
     if (a != seen->row || index < seen->start || index >= seen->end) {
@@ -106,8 +103,8 @@ void ho_dot(void *a, npy_intp a_stride, void *b, npy_intp b_stride, void *out, n
 }
 
 /* NumPy checks that each operand can be cast to bfloat16 before it multiplies them, and that check
- * calls ho_forget_dot_operands. It is not documented, so it is tried, on the case that depends on
- * it: a product whose out= lies just where the last call left off. */
+ * calls ho_forget_dot_operands. It is not documented, so it is tried, on the product that leaves
+ * NumPy the least else to do: one with out=. */
 int ho_probe_dot(void) {
     uint16_t elements[2] = {0};
     PyObject *arrays[2];
@@ -115,14 +112,11 @@ int ho_probe_dot(void) {
     for (int i = 0; i < 2; i++) {
         arrays[i] = PyArray_SimpleNewFromData(2, shape, ho_bfloat16_dtype.type_num, &elements[i]);
     }
-    current.next_out = (char *)&elements[1];
-    current.columns = 1;
+    current.next_out = "";
     PyObject *result = arrays[0] && arrays[1] ? PyArray_MatrixProduct2(arrays[0], arrays[0],
                                                                        (PyArrayObject *)arrays[1])
                                               : NULL;
-    /* Had it looked like the same call, a second column would have been counted. */
-    calls_are_announced = current.columns == 1 && current.next_out == (char *)(elements + 2);
-    ho_forget_dot_operands();
+    calls_are_announced = !current.next_out;
     const int status = result ? 0 : -1;
     Py_XDECREF(result);
     Py_XDECREF(arrays[0]);

@@ -1,4 +1,4 @@
-"""halfops and ml_dtypes in one process. Each import order needs an interpreter of its own."""
+"""halfops beside ml_dtypes and np.ma. Each import order needs an interpreter of its own."""
 
 import subprocess
 import sys
@@ -11,7 +11,7 @@ from oracles import peer
 import halfops
 
 BOTH = """
-import io, pickle, sys
+import io, pickle
 import numpy as np
 bits = np.arange(2**16, dtype=np.uint16)
 ours, theirs = bits.view(halfops.bfloat16), bits.view(ml_dtypes.bfloat16)
@@ -37,7 +37,7 @@ assert np.load(file).dtype == pickle.loads(pickle.dumps(a)).dtype == a.dtype
 if hasattr(np.dtypes, "register_dlpack_dtype"):
     assert np.from_dlpack(a).tolist() == [1.5] and np.from_dlpack(b).tolist() == [2]
     assert np.dtypes.register_dlpack_dtype.__module__.startswith("numpy")
-assert not [each for each in [*sys.meta_path, ml_dtypes.__loader__] if "halfops" in repr(each)]
+assert "halfops" not in repr([ml_dtypes.__loader__, ml_dtypes.__spec__.loader])
 """
 
 
@@ -56,15 +56,26 @@ def run(code):
         "import halfops, importlib.util as u; assert u.find_spec('ml_dtypes'); import ml_dtypes",
     ],
 )
-def test_import_order(imports):
+def test_ml_dtypes(imports):
     peer("ml_dtypes")
     run(imports + BOTH)
+
+
+@pytest.mark.parametrize("imports", ["import numpy.ma, halfops", "import halfops"])
+def test_masked_arrays(imports):
+    run(f"""{imports}
+import numpy as np
+x = np.ma.array(np.array([1, np.inf, -2], halfops.bfloat16), mask=[0, 0, 1])
+assert (x.min(), x.max(), x[1:].min(), (-x[1:]).max()) == (1, np.inf, np.inf, -np.inf)
+assert x.filled().dtype == x.dtype and x.filled()[2] == 1e20
+""")
 
 
 def test_alone():
     run("""
 import sys, numpy as np, halfops
-assert "ml_dtypes" not in sys.modules and "halfops.testing" not in sys.modules
+assert not {"ml_dtypes", "numpy.ma", "halfops.testing"} & sys.modules.keys()
+assert halfops.testing.ulp_distance
 assert np.dtype("bfloat16") == halfops.bfloat16
 if hasattr(np.dtypes, "register_dlpack_dtype"):
     assert np.from_dlpack(np.ones(2, halfops.bfloat16)).dtype == halfops.bfloat16
