@@ -20,8 +20,44 @@ from oracles import as_float64, peer
 
 from halfops import bfloat16
 
-# Each call that falls short, by its cause. docs/numpy.md has a row for each cause.
-EXCEPTIONS = {}
+# Each call that falls short, by its cause, in the words of its row in docs/numpy.md.
+EXCEPTIONS = {
+    "NumPy has a closed list of types": [
+        'np.isdtype(x.dtype, "real floating")',
+        "np.common_type(x) == T",
+        "np.testing.assert_array_max_ulp(x, x).any()",
+    ],
+    "NumPy's loops for it are fixed": ['np.einsum("ij,jk", a, b)'],
+    "The buffer protocol has no code for bfloat16": ["memoryview(x).nbytes"],
+    "NumPy looks for NaN only in kind `f`": ["np.unique(n)"],
+    "NumPy widens every kind but `f`": ["np.i0(x / 2)"],
+    "NumPy returns the NaN that it found": ["np.median(n)"],
+    "SciPy calls `np.isdtype` or has its own list": [
+        "scipy.special.logsumexp(p)",
+        "scipy.stats.rankdata(x)",
+        "scipy.stats.zscore(x)",
+        "scipy.stats.describe(p).mean",
+        "scipy.stats.pearsonr(x, y).statistic",
+        "scipy.interpolate.CubicSpline(np.sort(x), y)(0.5)",
+        "scipy.spatial.distance.cdist(a, b)",
+        "scipy.fft.fft(x)",
+    ],
+    "pandas knows floats by kind `f`": [
+        "pd.Series(x).clip(-1, 1).to_numpy()",
+        "pd.Series(x).shift(1).to_numpy()",
+        "pd.Series(n).fillna(0).to_numpy()",
+        "pd.Series(x).nlargest(2).to_numpy()",
+        "pd.Series(x).reindex([1, 20]).to_numpy()",
+    ],
+    "pandas picks the result's dtype by kind": [
+        "pd.Series(p).sum()",
+        "pd.DataFrame(tall).sum().to_numpy()",
+        "pd.Series(long).mean()",
+        "pd.Series(abs(n)).mean()",
+        "pd.Series(p).std()",
+    ],
+    "pandas takes a 2-byte number for float16": ["pd.Series(p).groupby(c).sum().to_numpy()"],
+}
 CAUSES = {call: cause for cause, calls in EXCEPTIONS.items() for call in calls}
 
 
@@ -62,6 +98,7 @@ def marked(call):
 
 
 @pytest.mark.parametrize("call", list(map(marked, CALLS)))
+@pytest.mark.filterwarnings("ignore:Calling .* with arguments of dtype")  # SciPy, of float16 too
 def test_call(call):
     results = evaluate(call, bfloat16)
     with warnings.catch_warnings(action="ignore"):
@@ -80,3 +117,8 @@ def test_call(call):
 def test_there_are_enough_calls():
     assert len(CALLS.keys() - CAUSES.keys()) >= 250
     assert CAUSES.keys() <= CALLS.keys()
+
+
+@pytest.mark.parametrize("cause", EXCEPTIONS)
+def test_each_exception_is_documented(cause):
+    assert f"| {cause}. |" in (Path(__file__).parents[1] / "docs" / "numpy.md").read_text()
