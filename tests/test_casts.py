@@ -12,6 +12,7 @@ from oracles import (
     bf16_round,
     bf16_round_exact,
     bf16_value,
+    peer,
 )
 
 from halfops import bfloat16
@@ -224,3 +225,25 @@ def test_same_value(source, target, kept, changed):
     np.testing.assert_array_equal(result.tolist(), [1, kept])
     with pytest.raises(ValueError, match="same_value"):
         np.array([1, changed], source).astype(target, casting="same_value")
+
+
+def test_flush_to_zero_changes_nothing(cpu_target):
+    torch = peer("torch")
+    x = ALL[:0x100]
+    wide = [VALUES[:0x100].astype(dtype) for dtype in "fdg"]
+
+    def results():
+        arrays = [x.astype(dtype) for dtype in ("?", "d", "D", str, object)]
+        arrays += [x.astype(np.float32).view(np.uint32)]
+        arrays += [each.astype(bfloat16) for each in (*wide, wide[1].astype(object), x.astype(str))]
+        arrays += [np.array([each * 2 for each in x]), np.dot(x[:, None], ALL[None, 0x4000:0x4002])]
+        return [array.tolist() for array in [*arrays, np.sort(x[::-1]), np.argmax(x[:9])]]
+
+    expected = results()
+    if not torch.set_flush_denormal(True):
+        pytest.skip("this processor cannot flush to zero")
+    try:
+        actual = results()
+    finally:
+        torch.set_flush_denormal(False)
+    assert actual == expected
