@@ -51,9 +51,13 @@ _runtime.apply_environment()
 # would accept any name.
 if _typing.TYPE_CHECKING:
     from halfops import special as special
+    from halfops import testing as testing
 else:
 
     def __getattr__(name: str) -> object:
-        if name in ("special",):
+        if name in (
+            "special",
+            "testing",
+        ):
             return _importlib.import_module(f"{__name__}.{name}")
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

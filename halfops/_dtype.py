@@ -25,7 +25,7 @@ class _Swapped:
 
 def register() -> None:
     # The names in .npy headers and in __array_interface__.
-    names: dict[str, type] = np.sctypeDict  # type: ignore[assignment]
+    names: dict[str, type] = np.sctypeDict
     names["halfops.bfloat16"] = names["<E2" if np.little_endian else ">E2"] = bfloat16
     names[_Swapped.dtype.str] = _Swapped
     # np.vectorize goes by the character. JAX breaks if the bare name is taken from ml_dtypes.

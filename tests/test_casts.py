@@ -5,6 +5,8 @@ from fractions import Fraction
 
 import numpy as np
 import pytest
+
+from halfops import bfloat16
 from oracles import (
     as_float64,
     assert_same_values,
@@ -14,8 +16,6 @@ from oracles import (
     bf16_value,
     peer,
 )
-
-from halfops import bfloat16
 
 ALL_BITS = np.arange(2**16, dtype=np.uint16)
 ALL = ALL_BITS.view(bfloat16)

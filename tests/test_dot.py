@@ -4,9 +4,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from oracles import as_float64, assert_same_values, bf16_bits, bf16_round
 
 from halfops import bfloat16
+from oracles import as_float64, assert_same_values, bf16_bits, bf16_round
 
 
 def integers(*shape, seed=0):
@@ -69,7 +69,7 @@ def test_long_sums_do_not_stall():
 
 
 def test_nothing_is_carried_from_one_call_to_the_next():
-    """Each out= goes on where the last one ended, as if it were one call, but the operands change."""
+    """Each out= starts where the last ended, as within one call, but the operands change."""
     a, b = integers(2, 40), integers(40, 20)
     outs = np.zeros((4, 2, 20), bfloat16)
     repeated = np.broadcast_to(a[0], a.shape)

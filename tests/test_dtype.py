@@ -10,9 +10,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from oracles import assert_same_values, bf16_round
 
 from halfops import bfloat16
+from oracles import assert_same_values, bf16_round
 
 NATIVE = np.dtype(bfloat16)
 SWAPPED = NATIVE.newbyteorder()

@@ -4,9 +4,9 @@ import io
 
 import numpy as np
 import pytest
-from oracles import assert_same_values, peer
 
 from halfops import bfloat16
+from oracles import assert_same_values, peer
 
 
 def array(*values):

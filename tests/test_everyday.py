@@ -16,9 +16,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 from numpy.lib import recfunctions
-from oracles import as_float64, peer
 
 from halfops import bfloat16
+from oracles import as_float64, peer
 
 # Each call that falls short, by its cause, in the words of its row in docs/numpy.md.
 EXCEPTIONS = {
@@ -80,7 +80,12 @@ def evaluate(call, dtype):
     x, y, p, a, b = (rng.permutation(eighths)[:size] for size in (12, 12, 12, 16, 16))
     long = rng.integers(4, 12, 3000) / 8
     arrays = {"x": x, "y": y, "p": abs(p), "n": np.where(np.arange(12) % 4 == 1, np.nan, x)}
-    arrays |= {"a": a.reshape(4, 4), "b": b.reshape(4, 4), "long": long, "tall": long.reshape(-1, 2)}
+    arrays |= {
+        "a": a.reshape(4, 4),
+        "b": b.reshape(4, 4),
+        "long": long,
+        "tall": long.reshape(-1, 2),
+    }
     names = {name: array.astype(dtype) for name, array in arrays.items()}
     names |= {"T": dtype, "c": np.arange(12) % 3 == 0, "np": np, "recfunctions": recfunctions}
     names |= {module.__name__: module for module in (copy, io, json, math, pickle, statistics)}

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from oracles import peer
 
 import halfops
+from oracles import peer
 
 BOTH = """
 import io, pickle

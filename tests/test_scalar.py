@@ -10,10 +10,10 @@ from fractions import Fraction
 
 import numpy as np
 import pytest
-from oracles import as_float64, assert_same_values, bf16_round, bf16_round_exact, bf16_value
 
 import halfops
 from halfops import bfloat16
+from oracles import as_float64, assert_same_values, bf16_round, bf16_round_exact, bf16_value
 
 ALL_BITS = np.arange(2**16, dtype=np.uint16)
 SPECIAL = [0.0, -0.0, 1.0, -3.0, 0.1, 257.0, 3e38, 2.0**-126, 2.0**-133, math.inf, math.nan]

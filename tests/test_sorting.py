@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
-from oracles import as_float64, bf16_bits
 
 from halfops import bfloat16
+from oracles import as_float64, bf16_bits
 
 LENGTHS = [0, 1, 2, 39, 40, 41, 511, 512, 513, 2**15 - 1, 2**15, 70_001]
 HAS_DESCENDING = np.lib.NumpyVersion(np.__version__) >= "2.5.0"

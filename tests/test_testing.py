@@ -2,11 +2,11 @@
 
 import numpy as np
 import pytest
-from oracles import as_float64, peer
 
 import halfops
 from halfops import bfloat16
 from halfops.testing import assert_max_ulp, ulp_distance
+from oracles import as_float64, peer
 
 pytestmark = pytest.mark.parametrize("dtype", [bfloat16, np.float16])
 

@@ -8,9 +8,9 @@ from decimal import Decimal, localcontext
 import numpy as np
 import pytest
 from numpy.dtypes import StringDType
-from oracles import assert_same_values, bf16_round, bf16_value
 
 from halfops import bfloat16
+from oracles import assert_same_values, bf16_round, bf16_value
 
 
 def from_file(words, folder):
