@@ -148,16 +148,11 @@ template <ho_accumulation A, ho_format F> HO_DEVICE void reduce_columns(const ho
                                 }
                             });
     }
-    /* The totals move up to the front in turn, so that they can stay in registers. */
-    HO_ROLLED
-    for (int64_t output = first; output < first + W; output++) {
-        const ho_partial total = merge_team<A>(totals[0], role.low, HO_BLOCK_THREADS);
+    HO_UNROLL
+    for (int w = 0; w < W; w++) {
+        const ho_partial total = merge_team<A>(totals[w], role.low, HO_BLOCK_THREADS);
         if (first < p.outputs && role.member == 0) {
-            emit<A>(p, output, output * p.segments + role.segment, total);
-        }
-        HO_UNROLL
-        for (int w = 1; w < W; w++) {
-            totals[w - 1] = totals[w];
+            emit<A>(p, first + w, (first + w) * p.segments + role.segment, total);
         }
     }
 }
@@ -177,7 +172,9 @@ template <ho_accumulation A> HO_DEVICE void merge_segments(const ho_reduce_launc
 }
 
 #define REDUCE_KERNELS(A, F)                                                                       \
-    HO_KERNEL(ho_rows_##A##_##F, ho_reduce_launch, 3) { reduce_rows<HO_##A, HO_##F>(p); }          \
+    HO_KERNEL(ho_rows_##A##_##F, ho_reduce_launch, HO_##A == HO_VARIANCE ? 2 : 3) {                \
+        reduce_rows<HO_##A, HO_##F>(p);                                                            \
+    }                                                                                              \
     HO_KERNEL(ho_columns_##A##_##F, ho_reduce_launch, 2) { reduce_columns<HO_##A, HO_##F>(p); }
 HO_EACH_REDUCTION(REDUCE_KERNELS)
 

@@ -64,7 +64,7 @@ template <int N> HO_DEVICE void step_dense(const ho_step_item &item, ho_step_for
 }
 
 #define COMMON_STEP_KERNEL(name, param, grad, momentum, squares, ...)                              \
-    HO_KERNEL(ho_step_##name, ho_step_launch, 4) {                                                 \
+    HO_KERNEL(ho_step_##name, ho_step_launch, 3) {                                                 \
         constexpr bool wide =                                                                      \
             (param) == HO_F32 || (grad) == HO_F32 || (momentum) == HO_F32 || (squares) == HO_F32;  \
         step_dense<wide ? 4 : 8>(find_item(p),                                                     \
