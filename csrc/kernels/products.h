@@ -46,7 +46,12 @@ HO_INLINE void dot_some_rows(int rows, const char *matrix, int64_t stride, const
     for (; k + DOT_STEP <= length; k += DOT_STEP) {
         HO_UNROLL
         for (int r = 0; r < rows; r++) {
-            dot_step(sums[r], matrix + r * stride + 2 * k, vector + 2 * k);
+            const char *const place = matrix + r * stride + 2 * k;
+#if defined(__GNUC__)
+            /* The processor's own prefetcher starts afresh on each row. */
+            __builtin_prefetch((const void *)((uintptr_t)place + (uintptr_t)(rows * stride)));
+#endif
+            dot_step(sums[r], place, vector + 2 * k);
         }
     }
     HO_UNROLL

@@ -45,7 +45,7 @@ static ho_function_table *build(double (*formula)(double), const double *values)
     const ho_fp_state saved = ho_fp_enter();
     for (uint32_t i = 0; i < HO_TABLE_ENTRIES; i++) {
         table->entries[i] =
-            make_entry(i, values ? values[i] : formula(ho_bf16_to_f32((uint16_t)i)));
+            make_entry(i, formula ? formula(ho_bf16_to_f32((uint16_t)i)) : values[i]);
     }
     ho_fp_leave(saved);
     mark_overflows(table);

@@ -10,7 +10,7 @@ enum { DEPTH_BLOCK = 4096, MAX_ROW_BLOCK = 4096, DOT_ROW_BLOCK = 32 };
 /* Shorter runs than these are not worth a vector kernel. */
 enum { MIN_DOT_DEPTH = 32, MIN_VECTOR_RUN = 16 };
 
-enum { TASK_TERMS = 1 << 16 };
+enum { TASK_TERMS = 1 << 16, DOT_GROUP = 1024 };
 
 HO_INLINE float element(const char *x, int64_t offset) {
     return ho_bf16_to_f32(*(const uint16_t *)(x + offset));
@@ -36,7 +36,8 @@ HO_INLINE ho_product_notes store_totals(char *restrict to, int64_t stride, const
 /* Each of these sets totals[i] to row i of `a` times the first column of `b`. */
 typedef void (*method)(ho_matrices a, ho_matrices b, int64_t rows, int64_t depth, double *totals);
 
-static void by_elements(ho_matrices a, ho_matrices b, int64_t rows, int64_t depth, double *totals) {
+static inline void by_elements(ho_matrices a, ho_matrices b, int64_t rows, int64_t depth,
+                               double *totals) {
     for (int64_t i = 0; i < rows; i++) {
         double total = 0;
         for (int64_t k = 0; k < depth; k++) {
@@ -131,6 +132,19 @@ static unsigned run_task(void *context, int64_t task) {
     return notes;
 }
 
+/* A stack of short dot products, DOT_GROUP at a time: run_task would spend longer on each piece. */
+static unsigned run_short_dots(void *context, int64_t task) {
+    const ho_product *p = context;
+    const int64_t first = task * DOT_GROUP, count = ho_min(DOT_GROUP, p->stack - first);
+    double totals[DOT_GROUP];
+    for (int64_t i = 0; i < count; i++) {
+        by_elements(ho_matrices_from(p->a, first + i, 0, 0),
+                    ho_matrices_from(p->b, first + i, 0, 0), 1, p->depth, totals + i);
+    }
+    return store_totals(ho_matrices_from(p->out, first, 0, 0).data, p->out.stack_stride, totals,
+                        count);
+}
+
 /* The same product with no more columns than rows. */
 static ho_product tall(const ho_product *p) {
     if (p->columns <= p->rows) {
@@ -167,6 +181,12 @@ ho_product_notes ho_product_run(const ho_product *product) {
         return 0;
     }
     plan.multiply = choose_method(p);
+    if (plan.multiply == by_elements && p->rows == 1) {
+        return ho_parallel(&(ho_work){.run = run_short_dots,
+                                      .context = &plan.product,
+                                      .tasks = ho_ceil_div(p->stack, DOT_GROUP),
+                                      .nanoseconds = (double)p->stack * (double)(p->depth + 2)});
+    }
     plan.row_block = DOT_ROW_BLOCK;
     if (plan.multiply == by_columns) {
         /* Long runs come from memory fastest, but every thread needs one. Gathering comes back to

@@ -6,13 +6,15 @@
 
 typedef struct {
     const char *name;
+
+    /* NULL for an extremum, which needs no more precision than bfloat16 has. */
+    double (*step)(double total, double x);
+    /* NaN if there is none. */
+    float identity;
     /* Whether the result is float32 unless the caller asks for bfloat16. */
     bool widens;
     bool reorderable;
-    /* NaN if there is none. */
-    float identity;
-    /* NULL for an extremum, which needs no more precision than bfloat16 has. */
-    double (*step)(double total, double x);
+    /* Which extremum. */
     bool smallest, skips_nan;
 } ho_reducer;
 
