@@ -21,7 +21,7 @@ if CUDA_MODE not in ("", "emulated", "real"):
 
 def require_cuda():
     """Skips the test when there is no GPU, or fails it when HALFOPS_TEST_CUDA promised one."""
-    if hasattr(halfops, "cuda") and halfops.cuda.is_available():
+    if halfops.cuda.is_available():
         return
     if CUDA_MODE:
         pytest.fail(f"HALFOPS_TEST_CUDA is {CUDA_MODE!r}, but CUDA is not available")

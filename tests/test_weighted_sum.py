@@ -1,0 +1,82 @@
+"""halfops.weighted_sum: a linear combination of arrays that rounds once."""
+
+import numpy as np
+import pytest
+
+import halfops
+from backends import Backend
+from halfops import _core
+from oracles import as_float64
+from samples import (
+    BFLOAT16,
+    FLOAT16,
+    array_of,
+    assert_identical,
+    assert_surroundings_untouched,
+    assert_within,
+    each_dtype,
+    each_layout,
+    every_value,
+    full,
+    lengths,
+    normal,
+    ulp,
+)
+
+pytestmark = pytest.mark.usefixtures("cpu_target")
+
+
+def check(actual, arrays, weights):
+    terms = [weight * as_float64(x) for x, weight in zip(arrays, weights, strict=True)]
+    exact, magnitude = sum(terms), sum(map(np.abs, terms))
+    error = (len(terms) + 1) * 2.0**-53 * magnitude
+    assert_within(actual, exact, error + ulp(np.abs(exact) + error, actual.dtype) / 2)
+
+
+@each_dtype
+@pytest.mark.parametrize("count", [1, 2, 3, 9, 40])
+def test_result_is_rounded_once(count, dtype):
+    arrays = [normal(1500, dtype, seed) for seed in range(count)]
+    weights = np.random.default_rng(count).normal(size=count).tolist()
+    actual = halfops.weighted_sum(arrays, weights)
+    assert actual.dtype == dtype
+    check(actual, arrays, weights)
+    _core.set_cpu_target("scalar")
+    assert_identical(actual, halfops.weighted_sum(arrays, weights))
+
+
+@pytest.mark.parametrize("dtype", [BFLOAT16, FLOAT16], ids=str)
+def test_average_of_equal_arrays_changes_nothing(dtype):
+    x = every_value(dtype)
+    with np.errstate(all="raise"):
+        actual = halfops.weighted_sum([x, x], [0.7, 0.3])
+    np.testing.assert_array_equal(as_float64(actual), as_float64(x))
+
+
+def test_nothing_overflows_on_the_way():
+    x = full(20, 2.0**127, BFLOAT16)
+    assert_identical(halfops.weighted_sum([x, x], [4, -3]), x)
+
+
+def test_infinities_and_nan():
+    a = array_of([np.inf, np.inf, np.nan, 1], BFLOAT16)
+    b = array_of([1, np.inf, 1, np.inf], BFLOAT16)
+    expected = array_of([np.inf, np.nan, np.nan, -np.inf], BFLOAT16)
+    assert_identical(halfops.weighted_sum([a, b], [1, -1]), expected)
+
+
+def test_every_length():
+    sizes = lengths(Backend("cpu"))
+    arrays = [normal(max(sizes), BFLOAT16, seed) for seed in range(2)]
+    for size in sizes:
+        parts = [x[:size].copy() for x in arrays]
+        check(halfops.weighted_sum(parts, [0.9, 0.1]), parts, [0.9, 0.1])
+
+
+@each_layout
+def test_out_may_be_an_input(layout):
+    arrays = [normal((19, 33), BFLOAT16, seed) for seed in range(3)]
+    out = layout(arrays[2])
+    assert halfops.weighted_sum([*arrays[:2], out], [0.5, 0.3, 0.2], out=out) is out
+    check(out, arrays, [0.5, 0.3, 0.2])
+    assert_surroundings_untouched(out)
