@@ -16,7 +16,7 @@ export PYTHONPATH := $(CURDIR)
 groups = $(addprefix $(VENV)/.group-,$(1) $(WITH))
 
 .PHONY: build setup demo test exhaustive bench lint lint-python lint-c clean
-.PHONY: build-sanitized test-cuda-emulated
+.PHONY: build-sanitized test-cuda-emulated check-kernels
 .PRECIOUS: $(VENV)/.group-%
 
 build: $(call groups,build)
@@ -47,6 +47,9 @@ include tests/emulator/rules.mk
 test-cuda-emulated: build-sanitized $(EMULATOR)/libcuda.so.1 $(call groups,test)
 	HALFOPS_TEST_CUDA=emulated LD_LIBRARY_PATH=$(CURDIR)/$(EMULATOR) \
 		$(SANITIZED_PYTEST) -m cuda $(ARGS)
+
+check-kernels: build
+	$(BIN)/python tools/check_kernels.py
 
 exhaustive: build $(call groups,test)
 	$(BIN)/python tests/exhaustive/casts.py

@@ -78,6 +78,10 @@ class WithBoth(WithDLPack, WithInterface):
     pass
 
 
+# A capsule from before DLPack 1.0 cannot say that it may be written.
+each_writable_kind = pytest.mark.parametrize("kind", [WithInterface, WithDLPack, WithBoth])
+
+
 @pytest.fixture(params=[WithInterface, WithDLPack, WithOldDLPack, WithBoth])
 def foreign(request):
     stream = Stream()
@@ -108,7 +112,7 @@ def test_scalars():
     x = halfops.cuda.to_device(np.array([1.5, 4, -2], halfops.bfloat16))
     assert float(halfops.sum(x)) == halfops.sum(x).item() == 3.5
     assert halfops.argmax(x).item() == 1
-    with pytest.raises(ValueError, match="size"):
+    with pytest.raises(ValueError, match="3 elements"):
         x.item()
 
 
@@ -117,7 +121,9 @@ def test_numpy_does_not_copy_unasked():
         np.asarray(halfops.cuda.to_device(integers(0)))
 
 
-@pytest.mark.parametrize(("dtype", "typestr"), zip(DTYPES, ["<V2", "<f2", "<f4"], strict=True))
+@pytest.mark.parametrize(
+    ("dtype", "typestr"), [(halfops.bfloat16, "<V2"), (np.float16, "<f2"), (np.float32, "<f4")]
+)
 def test_interface_names_a_stream_that_holds_the_result(dtype, typestr):
     host = integers(0, size=(4, 5))
     result = halfops.cast(halfops.cuda.to_device(host), dtype)
@@ -163,13 +169,14 @@ def test_input_is_read_before_its_producer_overwrites_it(foreign):
     assert float(total) == integers(1).sum()
 
 
-def test_out_is_written_between_its_owners_earlier_and_later_work(foreign):
-    out = foreign(integers(1, halfops.bfloat16))
+@each_writable_kind
+def test_out_is_written_between_its_owners_earlier_and_later_work(kind):
+    out = kind(integers(1, halfops.bfloat16), Stream())
     assert halfops.cast(halfops.cuda.to_device(integers(2)), halfops.bfloat16, out=out) is out
     assert_same_values(out.read(), integers(2))
 
 
-@pytest.mark.parametrize("kind", [WithInterface, WithDLPack, WithBoth])
+@each_writable_kind
 def test_adam_step_is_ordered_with_each_owners_stream(kind):
     host = [abs(integers(seed, halfops.bfloat16)) for seed in range(4)]
     arrays = [kind(array, Stream()) for array in host]

@@ -2,6 +2,7 @@
 
 In a test of ordering one stream is stalled, so that work which lacks a fence overtakes it. Each
 runs for several rounds, since loading a kernel or growing a pool synchronises by accident.
+So does freeing an exported DeviceArray, which is why a round ends with `del`.
 """
 
 import os
@@ -154,6 +155,7 @@ def test_consumer_waits_for_a_result(torch, library, dtype):
         assert_same_values(library.values(imported), integers(seed))
         assert str(imported.dtype).removeprefix("torch.") == dtype
         assert library.address(imported) == result.__cuda_array_interface__["data"][0]
+        del imported, result
 
 
 def test_result_outlives_the_consumers_pending_work(torch, library):
@@ -208,6 +210,7 @@ def test_cupy_waits_for_the_interfaces_stream(torch):
         result = CuPyInterface.offer(library, halfops.cast(x, np.float32))
         with library.current():
             assert_same_values(library.values(library.cupy.asarray(result)), integers(seed))
+        del result
 
 
 def test_torch_on_its_default_stream(torch):
@@ -241,6 +244,7 @@ def test_jax_waits_for_a_result(torch, jnp, dtype):
         imported = jnp.from_dlpack(halfops.cast(x, DTYPES[dtype]))
         assert_same_values(np.asarray((imported * 2).astype(jnp.float32)), integers(seed) * 2)
         assert imported.dtype.name == dtype
+        del imported
 
 
 def test_jax_arrays_are_not_updated(jnp):

@@ -1,0 +1,40 @@
+"""Reads ptxas's reports from the last build. Every kernel must have been compiled for every
+architecture, and none may spill registers on sm_90."""
+
+import re
+import sys
+from pathlib import Path
+
+from cuda_build import ARCHITECTURES, CACHE
+
+SPILL_FREE = 90
+
+
+def problems(report: str) -> list[str]:
+    # An entry's section runs to the next entry, and so includes the functions that it calls.
+    _, *fields = re.split(r"Compiling entry function '(\w+)' for 'sm_(\d+)'", report)
+    sections = {(fields[i], int(fields[i + 1])): fields[i + 2] for i in range(0, len(fields), 3)}
+    kernels = sorted({kernel for kernel, _ in sections})
+    found = [] if kernels else ["no kernel was compiled"]
+    for number in ARCHITECTURES:
+        if any((kernel, number) not in sections for kernel in kernels):
+            found.append(f"not compiled for sm_{number}")
+    for kernel in kernels:
+        if section := sections.get((kernel, SPILL_FREE)):
+            spills = [int(count) for count in re.findall(r"(\d+) bytes spill stores", section)]
+            if max(spills):
+                found.append(f"{kernel} spills {sum(spills)} bytes on sm_{SPILL_FREE}")
+    return found
+
+
+def main() -> int:
+    failed = False
+    for source in sorted(Path("cuda").glob("*.cu")):
+        found = problems("".join(log.read_text() for log in CACHE.glob(f"{source.stem}-*.log")))
+        print(f"{source}: {'; '.join(found) or 'compiled for every architecture, with no spills'}")
+        failed |= bool(found)
+    return failed
+
+
+if __name__ == "__main__":
+    sys.exit(main())
