@@ -19,9 +19,9 @@ HO_DEVICE float evaluate(const ho_map &map, float a, float b, uint32_t index) {
         return vf_cast(map.cast, a, index);
     }
     bool doubtful;
-    float result = vf_logaddexp(a, b, map.kind == HO_LOGADDEXP2, &doubtful);
-    if (map.formats[0] == HO_BF16 && HO_UNLIKELY(doubtful)) {
-        result = ho_logaddexp_bf16(a, b, map.kind == HO_LOGADDEXP2);
+    float result = vf_logaddexp(map.formats[0], a, b, map.kind == HO_LOGADDEXP2, &doubtful);
+    if (map.formats[0] != HO_F32 && HO_UNLIKELY(doubtful)) {
+        result = ho_logaddexp_wide(a, b, map.kind == HO_LOGADDEXP2);
     }
     return vf_round_nearest(map.formats[0], result);
 }

@@ -5,8 +5,9 @@
 #include "core/elementary.h"
 
 /* The result in float32. `doubtful` marks the lanes where rounding that to bfloat16 might not give
- * the exact result's rounding; ho_logaddexp_bf16 settles those. */
-HO_INLINE vf vf_logaddexp(vf a, vf b, bool base2, vm *doubtful) {
+ * the exact result's rounding, or where float16 might be off by more than 1 ulp; ho_logaddexp_wide
+ * settles those. */
+HO_INLINE vf vf_logaddexp(ho_format format, vf a, vf b, bool base2, vm *doubtful) {
     const vf gap = vf_neg(vf_abs(vf_sub(a, b)));
     const vf approximation =
         base2 ? vf_mul(vf_log1p_unit(vf_exp2_nonpositive(gap)), vf_set((float)HO_LOG2E))
@@ -19,16 +20,18 @@ HO_INLINE vf vf_logaddexp(vf a, vf b, bool base2, vm *doubtful) {
      * the subtraction. Doubling that covers the rounding of the last addition. */
     const vf error = vf_mul(correction, vf_fma(gap, vf_set(-0x1p-23f), vf_set(0x1p-20f)));
     const vf tie = vf_from_bits(vu_or(vu_and(vf_bits(result), vu_set(0xffff0000)), vu_set(0x8000)));
-    *doubtful = vf_le(vf_abs(vf_sub(result, tie)), error);
+    /* Half an ulp of float16 is at least 2^-12 of the value: only cancellation loses that much. */
+    *doubtful = format == HO_F16 ? vf_lt(vf_mul(vf_abs(result), vf_set(0x1p-12f)), error)
+                                 : vf_le(vf_abs(vf_sub(result, tie)), error);
     return result;
 }
 
-/* The correctly rounded result for finite bfloat16 operands, as a float32. `make exhaustive` shows
- * that float64 decides every pair. */
-HO_COLD float ho_logaddexp_bf16(float a, float b, bool base2) {
+/* The result for finite operands, as a float32 that rounds to 16 bits as the float64 would.
+ * `make exhaustive` shows that float64 decides every bfloat16 pair. */
+HO_COLD float ho_logaddexp_wide(float a, float b, bool base2) {
     const double larger = a > b ? a : b, gap = -fabs((double)a - b);
     const double correction = !base2 ? log1p(exp(gap)) : a == b ? 1 : log1p(exp2(gap)) * HO_LOG2E;
-    return ho_bf16_to_f32(ho_bf16_from_f64(larger + correction));
+    return ho_f32_round_to_odd(larger + correction);
 }
 
 #endif

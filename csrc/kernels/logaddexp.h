@@ -13,7 +13,7 @@ HO_COLD vf settle_logaddexp(vf a, vf b, vf result, uint32_t doubtful, bool base2
     vf_store(results, result);
     for (int lane = 0; lane < HO_LANES; lane++) {
         if (doubtful >> lane & 1) {
-            results[lane] = ho_logaddexp_bf16(as[lane], bs[lane], base2);
+            results[lane] = ho_logaddexp_wide(as[lane], bs[lane], base2);
         }
     }
     return vf_load(results);
@@ -31,11 +31,11 @@ HO_INLINE void logaddexp_array(ho_format format, bool base2, ho_binary_kernel se
         uint32_t any_doubt = 0;
         HO_UNROLL
         for (int v = 0; v < LOGADDEXP_VECTORS; v++) {
-            results[v] = vf_logaddexp(vf_load_as(format, a + v * vector),
+            results[v] = vf_logaddexp(format, vf_load_as(format, a + v * vector),
                                       vf_load_as(format, b + v * vector), base2, &doubtful[v]);
             any_doubt |= vm_bits(doubtful[v]);
         }
-        if (format == HO_BF16 && HO_UNLIKELY(any_doubt)) {
+        if (format != HO_F32 && HO_UNLIKELY(any_doubt)) {
             HO_UNROLL
             for (int v = 0; v < LOGADDEXP_VECTORS; v++) {
                 results[v] = settle_logaddexp(vf_load_as(format, a + v * vector),
