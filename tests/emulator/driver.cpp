@@ -140,7 +140,7 @@ CUresult call_on(CUstream handle, const char *function, Needs needs, Body body) 
     });
 }
 
-template <typename Work> CUresult enqueue_on_device(Stream &stream, Work work) {
+template <typename Work> CUresult enqueue_on_device(Stream &stream, const Work &work) {
     enqueue(stream, [device = stream.device, work] {
         state.mapped.open_to(device);
         work();
