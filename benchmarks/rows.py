@@ -1,0 +1,296 @@
+"""What is measured: each row's operands, its call in each library, and its targets."""
+
+import functools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+import halfops
+import halfops.special
+from libraries import (
+    JAX,
+    ML_DTYPES,
+    NUMKONG,
+    NUMPY,
+    OURS,
+    TORCH,
+    Operand,
+    installed,
+    module,
+    rows_of,
+    square,
+)
+
+# A library that is not installed is never called.
+torch, jax, numkong = (module(name) if installed(name) else None for name in (TORCH, JAX, NUMKONG))
+
+COPY, ONE_THREAD = "copy", "halfops, 1 thread"
+IN_CACHE, FROM_MEMORY = range(1 << 14, (1 << 18) + 1), range(1 << 24, 1 << 62)
+ANY_SIZE = range(1 << 62)
+Calls = dict[str, Callable[..., Any]]
+
+
+@dataclass(frozen=True)
+class Target:
+    """The least that the peer's time over ours should be."""
+
+    peer: str
+    ratio: float
+    sizes: tuple[range, ...] = (IN_CACHE, FROM_MEMORY)
+
+
+@dataclass(frozen=True)
+class Row:
+    name: str
+    operands: tuple[Operand, ...]
+    calls: Calls
+    targets: tuple[Target, ...] = ()
+    # Bytes read and written per element, in a row that memory limits; it is set beside a copy.
+    traffic: int = 0
+    # The number of elements, in a row that has only one.
+    size: int | None = None
+    uses_blas: bool = False
+    # Operands for the libraries that are compared on another dtype.
+    other_operands: dict[str, tuple[Operand, ...]] = field(default_factory=dict)
+
+
+def times(ratios: dict[str, float], *sizes: range) -> tuple[Target, ...]:
+    return tuple(Target(peer, ratio, sizes or Target.sizes) for peer, ratio in ratios.items())
+
+
+STREAMING = times({TORCH: 1.5}, IN_CACHE) + times(
+    {TORCH: 1, ML_DTYPES: 1, NUMPY: 1, JAX: 1, NUMKONG: 1, COPY: 0.85}, FROM_MEMORY
+)
+LEVEL = times({TORCH: 1})
+X, OUT = Operand(), Operand(is_output=True)
+WIDE, MATRIX = Operand(dtype="float32"), Operand(square)
+
+
+def on_numpy(function: Callable[..., Any]) -> Calls:
+    return {OURS: function, ML_DTYPES: function, NUMPY: function}
+
+
+def ufunc(name: str) -> Calls:
+    """Into an existing array, so that page faults are not timed. JAX can only make a new one."""
+    calls = on_numpy(getattr(np, name))
+    calls[TORCH] = lambda *arrays: getattr(torch, name)(*arrays[:-1], out=arrays[-1])
+    calls[JAX] = lambda *arrays: getattr(jax.numpy, name)(*arrays)
+    if name in ("add", "multiply"):
+        calls[NUMKONG] = lambda a, b, out: getattr(numkong, name)(a, b, out=out)
+    return calls
+
+
+def cast(dtype: str) -> Calls:
+    return {
+        OURS: lambda x, out: np.copyto(out, x, "unsafe"),
+        ML_DTYPES: lambda x, out: np.copyto(out, x, "unsafe"),
+        TORCH: lambda x, out: out.copy_(x),
+        JAX: lambda x: x.astype(dtype),
+    }
+
+
+def reduction(name: str, axis: int | None = None) -> Calls:
+    dim = {} if axis is None else {"dim": axis}
+    in_torch = {
+        "max": lambda x: torch.amax(x, **dim),
+        "var": lambda x: torch.var(x, correction=0, **dim),
+        "norm": lambda x: torch.linalg.vector_norm(x, **dim),
+        "logsumexp": lambda x: torch.logsumexp(x, tuple(range(x.ndim)) if axis is None else axis),
+    }
+    in_numpy = {"norm": lambda x: np.sqrt(np.sum(x * x, axis)), "logsumexp": numpy_logsumexp(axis)}
+    in_jax = {
+        "norm": lambda x: jax.numpy.linalg.norm(x, axis=axis),
+        "logsumexp": lambda x: jax.nn.logsumexp(x, axis),
+    }
+    calls = on_numpy(in_numpy.get(name, lambda x: getattr(np, name)(x, axis)))
+    calls[OURS] = lambda x: getattr(halfops, name)(x, axis)
+    calls[TORCH] = in_torch.get(name, lambda x: getattr(torch, name)(x, **dim))
+    calls[JAX] = in_jax.get(name, lambda x: getattr(jax.numpy, name)(x, axis))
+    if name in ("sum", "max", "argmax", "norm"):
+        calls[NUMKONG] = lambda x: getattr(numkong, name)(x, axis=axis)
+    return calls
+
+
+def numpy_logsumexp(axis: int | None) -> Callable[[np.ndarray], Any]:
+    def call(x: np.ndarray) -> Any:
+        peak = x.max(axis, keepdims=True)
+        return np.log(np.exp(x - peak).sum(axis, keepdims=True)) + peak
+
+    return call
+
+
+def only(calls: Calls, *libraries: str) -> Calls:
+    return {library: calls[library] for library in libraries}
+
+
+def transformer(n: int) -> list[tuple[int, ...]]:
+    """The 144 tensors of twelve transformer layers with about `n` weights in all."""
+    d = max(1, round(math.sqrt(n / 144)))
+    return [(3 * d, d), (3 * d,), (d, d), (4 * d, d), (4 * d,), (d, 4 * d), *[(d,)] * 6] * 12
+
+
+@functools.cache
+def _torch_step() -> Any:
+    return torch.tensor(10.0)
+
+
+def torch_adamw(*tensors: list[Any]) -> None:
+    """The kernel behind AdamW(fused=True), without the optimizer's Python."""
+    options = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "amsgrad": False, "maximize": False}
+    steps = [_torch_step()] * len(tensors[0])
+    torch._fused_adamw_(*tensors, [], steps, lr=1e-3, weight_decay=0.01, **options)
+
+
+def our_adamw(*arrays: list[np.ndarray]) -> None:
+    halfops.adam_step(*arrays, step=10, weight_decay=0.01, decoupled_weight_decay=True)
+
+
+def adam(name: str, shapes: Callable[[int], Any], state: str) -> Row:
+    """bfloat16 weights, rounded stochastically, beside PyTorch with all in the dtype `state`."""
+
+    def operands(weights: str) -> tuple[Operand, ...]:
+        kinds = [(weights, "normal")] * 2 + [(state, "normal"), (state, "positive")]
+        return tuple(Operand(shapes, dtype, fill) for dtype, fill in kinds)
+
+    return Row(
+        f"Adam, {state} moments, {name}",
+        operands("bfloat16"),
+        {OURS: our_adamw, TORCH: torch_adamw},
+        STREAMING,
+        traffic=14 if state == "bfloat16" else 22,
+        other_operands={TORCH: operands(state)},
+    )
+
+
+EXPIT: Calls = {
+    OURS: lambda x, out: halfops.special.expit(x, out),
+    TORCH: lambda x, out: torch.sigmoid(x, out=out),
+    JAX: lambda x: jax.nn.sigmoid(x),
+}
+SOFTMAX: Calls = {
+    OURS: lambda x, out: halfops.softmax(x, out=out),
+    TORCH: lambda x, out: torch.softmax(x, -1, out=out),
+    JAX: lambda x: jax.nn.softmax(x),
+}
+ISINF = ufunc("isinf") | {TORCH: lambda x, out: torch.isinf(x)}
+SORT = on_numpy(np.sort) | {TORCH: lambda x: torch.sort(x)}
+PRODUCT = on_numpy(np.matmul) | {TORCH: lambda a, b: a @ b, JAX: lambda a, b: a @ b}
+LOGADDEXP_TARGETS = times({TORCH: 3, ML_DTYPES: 20})
+POSITIVE = Operand(fill="positive")
+
+MAIN = [
+    Row("add", (X, X, OUT), ufunc("add"), STREAMING, traffic=6),
+    Row("multiply", (X, X, OUT), ufunc("multiply"), STREAMING, traffic=6),
+    Row("cast from float32", (WIDE, OUT), cast("bfloat16"), STREAMING, traffic=6),
+    Row("cast to float32", (X, replace(OUT, dtype="float32")), cast("float32"), STREAMING, 6),
+    Row("isinf", (X, replace(OUT, dtype="bool")), ISINF, times({TORCH: 1, ML_DTYPES: 4}), 3),
+    Row("exp", (X, OUT), ufunc("exp"), times({TORCH: 2.5})),
+    Row("log", (POSITIVE, OUT), ufunc("log"), times({TORCH: 2.5})),
+    Row("tanh", (X, OUT), ufunc("tanh"), times({TORCH: 5})),
+    Row("expit", (X, OUT), EXPIT, times({TORCH: 2.5})),
+    Row("logaddexp", (X, X, OUT), ufunc("logaddexp"), LOGADDEXP_TARGETS),
+    Row("logaddexp2", (X, X, OUT), ufunc("logaddexp2"), LOGADDEXP_TARGETS),
+    Row("sum", (X,), reduction("sum"), STREAMING, traffic=2),
+    Row("np.sum", (X,), on_numpy(np.sum), times({ML_DTYPES: 15}), traffic=2),
+    Row("sum over axis 0", (MATRIX,), reduction("sum", 0), times({TORCH: 1.5}), traffic=2),
+    Row("max", (X,), reduction("max"), STREAMING, traffic=2),
+    Row("argmax", (X,), reduction("argmax"), LEVEL, traffic=2),
+    Row("norm", (X,), reduction("norm"), LEVEL, traffic=2),
+    Row("var", (X,), reduction("var"), times({TORCH: 10})),
+    Row("logsumexp", (X,), reduction("logsumexp"), times({TORCH: 4})),
+    Row("softmax", (MATRIX, replace(OUT, shape=square)), SOFTMAX, times({TORCH: 1.5})),
+    adam("one tensor", lambda n: [(n,)], "bfloat16"),
+    adam("one tensor", lambda n: [(n,)], "float32"),
+    adam("144 tensors", transformer, "bfloat16"),
+    adam("144 tensors", transformer, "float32"),
+    Row(
+        "matrix @ vector",
+        (MATRIX, Operand(lambda n: square(n)[1:])),
+        PRODUCT,
+        times({NUMPY: 1.7}, FROM_MEMORY),
+        traffic=2,
+        uses_blas=True,
+    ),
+    Row(
+        "matrix @ matrix",
+        (MATRIX, MATRIX),
+        only(PRODUCT, OURS, ML_DTYPES, NUMPY, JAX),  # PyTorch takes seconds on AVX2.
+        times({NUMPY: 0.85}, ANY_SIZE),
+        size=1 << 20,
+        uses_blas=True,
+    ),
+    Row(
+        "np.dot",
+        (MATRIX, MATRIX),
+        on_numpy(np.dot),
+        times({ML_DTYPES: 10}, ANY_SIZE),
+        size=1 << 20,
+        uses_blas=True,
+    ),
+    Row("sort", (X,), SORT, times({NUMPY: 2}, ANY_SIZE), size=1 << 20),
+]
+
+# Inputs off the main path. Nothing may be slower than ml_dtypes, and no reduction than PyTorch.
+AWKWARD = {
+    "stride 2": Operand(lambda n: (2 * n,), view=lambda x: x[::2]),
+    "transposed": Operand(lambda n: square(n)[::-1], view=lambda x: x.T),
+    "NaN": Operand(fill="NaN"),
+    "-inf": Operand(fill="infinite"),
+    "subnormal": Operand(fill="subnormal"),
+}
+
+
+def elementwise_cliffs(name: str) -> list[Row]:
+    calls, unary = only(ufunc(name), OURS, ML_DTYPES, TORCH), getattr(np, name).nin == 1
+    cases = {}
+    for label, x in AWKWARD.items():
+        out = replace(OUT, shape=square) if label == "transposed" else OUT
+        cases[label] = ((x, out) if unary else (x, x, out)), calls
+    if not unary:
+        for last in (3, 64):
+            x, row = Operand(rows_of(last)), Operand(lambda n, last=last: (last,))
+            cases[f"last axis of {last}"] = (x, row, replace(OUT, shape=x.shape)), calls
+        cases["scalar operand"] = (X, Operand(lambda n: ()), OUT), calls
+        in_place = {key: lambda a, b, call=call: call(a, b, a) for key, call in calls.items()}
+        cases["in place"] = (X, X), in_place
+    return [Row(f"{name}, {label}", *case, times({ML_DTYPES: 1})) for label, case in cases.items()]
+
+
+def reduction_cliffs(name: str) -> list[Row]:
+    cases: dict[str, tuple[Operand, int | None]] = {key: (x, None) for key, x in AWKWARD.items()}
+    cases |= {dtype: (Operand(dtype=dtype), None) for dtype in ("float16", "float32")}
+    for last in (3, 64):
+        cases[f"rows of {last}"] = Operand(rows_of(last)), 1
+        cases[f"{last} columns"] = Operand(rows_of(last)), 0
+    rows = []
+    for label, (x, axis) in cases.items():
+        peers = [ML_DTYPES, TORCH] if x.dtype == "bfloat16" else [TORCH]
+        calls = only(reduction(name, axis), OURS, *peers)
+        rows.append(Row(f"{name}, {label}", (x,), calls, times(dict.fromkeys(peers, 1))))
+    return rows
+
+
+CLIFFS = [row for name in ("add", "logaddexp", "exp") for row in elementwise_cliffs(name)]
+CLIFFS += [row for name in ("sum", "max", "var", "logsumexp") for row in reduction_cliffs(name)]
+
+
+def small(name: str, ours: Callable[..., Any], count: int, slowdown: float) -> Row:
+    """A call on 8 elements, made directly: a wrapper's time would hide the difference."""
+    calls = on_numpy(getattr(np, name.rpartition(".")[2])) | {OURS: ours}
+    return Row(name, (X,) * count, calls, times({NUMPY: 1 / slowdown}, ANY_SIZE), size=8)
+
+
+SMALL = [
+    small(f"np.{name}", getattr(np, name), getattr(np, name).nin, 1.5)
+    for name in ("add", "multiply", "logaddexp", "exp", "tanh", "isinf")
+]
+SMALL += [small(f"np.{name}", getattr(np, name), 1, 2.5) for name in ("sum", "max")]
+SMALL += [
+    small(f"halfops.{name}", getattr(halfops, name), 1, 2.5)
+    for name in ("sum", "mean", "var", "max", "argmax")
+]
+
+SUITES = {"main": MAIN, "cliffs": CLIFFS, "small": SMALL}
