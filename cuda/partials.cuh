@@ -114,6 +114,26 @@ HO_DEVICE Batch<U, V, Element> make_batch(int valid, Element element) {
     return {element, valid};
 }
 
+/* A thread's share: of which output, and which of the threads on that output it is. */
+struct Role {
+    int64_t output;
+    unsigned segment;
+    int member, team;
+    int low; /* the distance between the thread numbers of neighbouring members */
+};
+
+HO_DEVICE Role find_role(int along_bits, unsigned tiles, bool by_columns) {
+    const int team = 1 << along_bits, across = HO_BLOCK_THREADS >> along_bits;
+    const int thread = (int)threadIdx.x;
+    const unsigned segment = tiles == gridDim.x ? 0 : blockIdx.x / tiles;
+    const int64_t first = (int64_t)(blockIdx.x - segment * tiles) * across;
+    if (by_columns) {
+        return {first + (thread & (across - 1)), segment, (thread << along_bits) / HO_BLOCK_THREADS,
+                team, across};
+    }
+    return {first + (thread >> along_bits), segment, thread & (team - 1), team, 1};
+}
+
 /* Moves only the fields that the accumulation uses. */
 template <ho_accumulation A> HO_DEVICE ho_partial exchange(ho_partial partial, int distance) {
     const unsigned everyone = 0xffffffff;

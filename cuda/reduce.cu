@@ -3,26 +3,6 @@
 #include "pack.cuh"
 #include "partials.cuh"
 
-/* A thread's share: of which output, and which of the threads on that output it is. */
-struct Role {
-    int64_t output;
-    unsigned segment;
-    int member, team;
-    int low; /* the distance between the thread numbers of neighbouring members */
-};
-
-HO_DEVICE Role find_role(const ho_reduce_launch &p, unsigned tiles, bool by_columns) {
-    const int team = 1 << p.along_bits, across = HO_BLOCK_THREADS >> p.along_bits;
-    const int thread = (int)threadIdx.x;
-    const unsigned segment = tiles == gridDim.x ? 0 : blockIdx.x / tiles;
-    const int64_t first = (int64_t)(blockIdx.x - segment * tiles) * across;
-    if (by_columns) {
-        return {first + (thread & (across - 1)), segment,
-                (thread << p.along_bits) / HO_BLOCK_THREADS, team, across};
-    }
-    return {first + (thread >> p.along_bits), segment, thread & (team - 1), team, 1};
-}
-
 HO_DEVICE int64_t offset_of(const ho_reduce_axis *axes, int ndim, int64_t position, int set) {
     if (ndim == 1) {
         return position * axes[0].strides[set];
@@ -105,7 +85,7 @@ HO_DEVICE void add_units(const ho_reduce_launch &p, const Role &role, const char
 /* Any layout. Contiguous rows are read as vectors, with the unaligned edges peeled off. */
 template <ho_accumulation A, ho_format F> HO_DEVICE void reduce_rows(const ho_reduce_launch &p) {
     constexpr int SIZE = F == HO_F32 ? 4 : 2, V = HO_VECTOR_BYTES / SIZE;
-    const Role role = find_role(p, p.tiles, p.by_columns);
+    const Role role = find_role(p.along_bits, p.tiles, p.by_columns);
     ho_partial total = ho_empty_partial(A);
     if (role.output < p.outputs && p.length > 0) {
         const char *row = p.in + offset_of(p.axes, p.kept, role.output, 0);
@@ -130,7 +110,7 @@ template <ho_accumulation A, ho_format F> HO_DEVICE void reduce_rows(const ho_re
 /* Outputs that are contiguous and aligned in the input: a thread takes several at once. */
 template <ho_accumulation A, ho_format F> HO_DEVICE void reduce_columns(const ho_reduce_launch &p) {
     constexpr int U = HO_COLUMN_BATCH, W = HO_COLUMN_WIDTH;
-    const Role role = find_role(p, p.tiles, true);
+    const Role role = find_role(p.along_bits, p.tiles, true);
     const int64_t first = role.output * W;
     ho_partial totals[W];
     HO_UNROLL
@@ -159,7 +139,7 @@ template <ho_accumulation A, ho_format F> HO_DEVICE void reduce_columns(const ho
 
 /* The second launch: `in` holds [outputs][segments] partials. */
 template <ho_accumulation A> HO_DEVICE void merge_segments(const ho_reduce_launch &p) {
-    const Role role = find_role(p, gridDim.x, false);
+    const Role role = find_role(p.along_bits, gridDim.x, false);
     ho_partial total = ho_empty_partial(A);
     HO_ROLLED
     for (unsigned i = role.member; role.output < p.outputs && i < p.segments; i += role.team) {

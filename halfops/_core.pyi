@@ -57,6 +57,9 @@ def cast(
     x: object, dtype: object, rounding: int, flush: bool, seed: int, out: object, device: object, /
 ) -> Any: ...
 def weighted_sum(arrays: tuple[object, ...], weights: tuple[float, ...], out: object, /) -> Any: ...
+def softmax(
+    x: object, axis: object, where: object, out: object, device: object, log: bool, /
+) -> Any: ...
 
 # Optimizer steps
 def step(

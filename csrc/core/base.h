@@ -2,6 +2,7 @@
 #ifndef HALFOPS_CORE_BASE_H
 #define HALFOPS_CORE_BASE_H
 
+#include <float.h>
 #include <math.h>
 #include <stdbool.h>
 #include <stddef.h>

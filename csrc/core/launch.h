@@ -11,8 +11,8 @@ enum { HO_BLOCK_THREADS = 256, HO_WARP = 32, HO_VECTOR_BYTES = 16 };
 /* Reductions. X(accumulation, format), for each of which there are two kernels. */
 #define HO_EACH_ACCUMULATION(X, format)                                                            \
     X(SUM, format)                                                                                 \
-    X(SQUARE_SUM, format) X(VARIANCE, format) X(LOGSUMEXP, format) X(EXTREME, format)              \
-        X(ARG_EXTREME, format)
+    X(SQUARE_SUM, format)                                                                          \
+    X(VARIANCE, format) X(LOGSUMEXP, format) X(EXTREME, format) X(ARG_EXTREME, format)
 #define HO_EACH_REDUCTION(X)                                                                       \
     HO_EACH_ACCUMULATION(X, BF16) HO_EACH_ACCUMULATION(X, F16) HO_EACH_ACCUMULATION(X, F32)
 enum { HO_ACCUMULATIONS = HO_ARG_EXTREME + 1 };
@@ -41,6 +41,29 @@ typedef struct {
     int kept, reduced;
     ho_reduce_axis axes[HO_MAX_DIMS + 1]; /* the kept ones, then the reduced; outermost first */
 } ho_reduce_launch;
+
+/* softmax, with teams as for a reduction: X(name, format, logarithm, vectors). */
+#define HO_EACH_SOFTMAX_OF(X, F)                                                                   \
+    X(softmax, F, false, false)                                                                    \
+    X(softmax_vectors, F, false, true) X(log_softmax, F, true, false)                              \
+        X(log_softmax_vectors, F, true, true)
+#define HO_EACH_SOFTMAX(X)                                                                         \
+    HO_EACH_SOFTMAX_OF(X, BF16) HO_EACH_SOFTMAX_OF(X, F16) HO_EACH_SOFTMAX_OF(X, F32)
+enum { HO_SOFTMAX_BATCH = 4 };
+
+typedef struct {
+    int64_t length, strides[HO_SOFTMAX_OPERANDS];
+} ho_softmax_axis;
+
+typedef struct {
+    char *data[HO_SOFTMAX_OPERANDS]; /* The mask may be NULL. */
+    int64_t steps[HO_SOFTMAX_OPERANDS];
+    int64_t rows, length;
+    int along_bits;
+    bool by_columns;
+    int ndim;
+    ho_softmax_axis axes[HO_MAX_DIMS]; /* of the rows' starts */
+} ho_softmax_launch;
 
 /* Elementwise work. A thread takes a few packs of consecutive elements, or as many single ones. */
 enum { HO_MAP_PACKS = 2, HO_STRIDED_ELEMENTS = 4 };

@@ -16,6 +16,9 @@ typedef enum {
     HO_ARG_EXTREME
 } ho_accumulation;
 
+/* The operands of softmax, which is two reductions and a map. */
+enum { HO_SOFTMAX_X, HO_SOFTMAX_OUT, HO_SOFTMAX_MASK, HO_SOFTMAX_OPERANDS };
+
 /* What is done to each element first. HO_SUM takes the first two. The extremes find a maximum, so
  * HO_NEGATED makes them find a minimum. */
 typedef enum { HO_PLAIN, HO_MAGNITUDE, HO_NEGATED } ho_preparation;

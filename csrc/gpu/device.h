@@ -85,6 +85,10 @@ HO_INLINE bool ho_is_multiple(uintptr_t value, int64_t bytes) {
     return value % (uint64_t)bytes == 0;
 }
 
+/* `lanes` threads could each work alone on `batches` batches. Returns the bits of the number that
+ * should share each such job. */
+int ho_choose_team(bool by_columns, int64_t lanes, int64_t batches, int64_t capacity);
+
 /* What ho_gpu_reduce, ho_gpu_map and ho_gpu_steps do, on any stream. With `partials`, a reduction
  * writes one for each output in place of the results. */
 void ho_queue_reduction(ho_gpu_call *call, void *stream, const ho_reduce_plan *plan,

@@ -8,6 +8,7 @@
 #include "core/map.h"
 #include "gpu/driver_api.h"
 #include "ops/reduce.h"
+#include "ops/softmax.h"
 #include "ops/step.h"
 
 #define HO_GPU_STREAM HO_CU_STREAM_LEGACY
@@ -55,11 +56,13 @@ void ho_gpu_download(ho_gpu_call *call, void *to, const void *from, int64_t byte
 
 /* Queue work on device arrays, which are aligned to their elements. */
 void ho_gpu_reduce(ho_gpu_call *call, const ho_reduce_plan *plan);
+void ho_gpu_softmax(ho_gpu_call *call, const ho_softmax_plan *plan);
 void ho_gpu_map(ho_gpu_call *call, const ho_map *map, const ho_array arrays[HO_MAP_OPERANDS]);
 void ho_gpu_steps(ho_gpu_call *call, const ho_step_job *jobs, int64_t count);
 
 /* The same for host arrays, a chunk at a time. They return when the results are in place. */
 void ho_staged_reduce(ho_gpu_call *call, const ho_reduce_plan *plan);
+void ho_staged_softmax(ho_gpu_call *call, const ho_softmax_plan *plan);
 void ho_staged_map(ho_gpu_call *call, const ho_map *map, const ho_array arrays[HO_MAP_OPERANDS]);
 void ho_staged_steps(ho_gpu_call *call, const ho_step_job *jobs, int64_t count);
 

@@ -60,8 +60,7 @@ static void describe(ho_reduce_launch *p, const ho_reduce_plan *plan) {
                  (one_run || has_aligned_runs(&plan->reduced, &plan->kept, HO_VECTOR_BYTES));
 }
 
-/* `lanes` threads could each work alone on `batches` batches. Chooses how many share one. */
-static int choose_team(bool by_columns, int64_t lanes, int64_t batches, int64_t capacity) {
+int ho_choose_team(bool by_columns, int64_t lanes, int64_t batches, int64_t capacity) {
     const int one_batch_each = bits_for(batches, BLOCK_BITS);
     if (by_columns) {
         /* A warp reads along a row, unless the rows are too narrow for that. */
@@ -100,7 +99,7 @@ void ho_queue_reduction(ho_gpu_call *call, void *stream, const ho_reduce_plan *p
                       : p.vectors ? HO_VECTOR_BATCH * HO_VECTOR_BYTES / size
                                   : HO_ELEMENT_BATCH;
     const int64_t batches = ho_ceil_div(p.length, batch);
-    p.along_bits = choose_team(p.by_columns, lanes, batches, kernel.capacity);
+    p.along_bits = ho_choose_team(p.by_columns, lanes, batches, kernel.capacity);
     const int64_t tiles = ho_ceil_div(lanes, HO_BLOCK_THREADS >> p.along_bits);
     p.tiles = (unsigned)tiles;
     p.segments = (unsigned)choose_segments(tiles, batches >> p.along_bits, kernel.capacity);

@@ -11,6 +11,7 @@
 #include "kernels/pairs.h"
 #include "kernels/products.h"
 #include "kernels/rounded_cast.h"
+#include "kernels/softmax.h"
 #include "kernels/step.h"
 #include "kernels/totals.h"
 
@@ -24,6 +25,8 @@ const ho_kernels HO_TARGET_TABLE = {
     .logaddexp = {logaddexp_bf16, logaddexp_f16, logaddexp_f32},
     .logaddexp2 = {logaddexp2_bf16, logaddexp2_f16, logaddexp2_f32},
     .rounded_cast = cast_block,
+    .softmax = {{softmax_bf16, softmax_f16, softmax_f32},
+                {log_softmax_bf16, log_softmax_f16, log_softmax_f32}},
     .step = step_block,
     .fold = {EACH_FOLD(FOLD_TABLE_ROW)},
     .pairs = {HO_PAIR_FUNCTIONS(PAIR_ENTRY)},

@@ -55,7 +55,25 @@ typedef union {
 typedef void (*ho_fold_kernel)(const ho_panel *panel, const ho_word *centers, const float *scales,
                                ho_word *out);
 
+/* Contiguous elements for softmax, `steps` times HO_STRIP_WIDTH of them. They are one row if
+ * `joined`, and otherwise HO_STRIP_WIDTH interleaved rows. The output may be the input. */
+enum { HO_STRIP_WIDTH = 32 };
+typedef struct {
+    const char *x;
+    char *out;
+    int64_t steps;
+    bool joined;
+} ho_strip;
+
 #if defined(HO_LANES)
+/* Before a loop over vectors that should stay in registers. So many scalars would not fit anyway.
+ */
+#if HO_LANES > 1
+#define HO_UNROLL_VECTORS HO_UNROLL
+#else
+#define HO_UNROLL_VECTORS
+#endif
+
 HO_INLINE vu block_indices(const ho_block *block, int64_t i) {
     return block->indices ? vu_load(block->indices + i)
                           : vu_add(vu_set(block->first_index + (uint32_t)i), vu_iota());

@@ -6,13 +6,6 @@
 #include "core/rounding.h"
 #include "kernels/block.h"
 
-/* Unrolling keeps a row's parts in vector registers. Sixty-four scalars do not fit anyway. */
-#if HO_LANES > 1
-#define FOLD_UNROLL HO_UNROLL
-#else
-#define FOLD_UNROLL
-#endif
-
 enum { FOLD_VECTORS = HO_ROW_PARTS / HO_LANES, FOLD_TAIL_VECTORS = HO_PANEL_MIN / HO_LANES };
 /* Rows of a column panel that are read together: few enough for the hardware to prefetch. */
 enum { FOLD_STREAMS = 8 };
@@ -71,13 +64,13 @@ HO_INLINE vu fold_row_step(ho_fold fold, ho_format format, vu so_far, const char
 HO_INLINE uint32_t fold_row(ho_fold fold, ho_format format, const char *row, int length, vu center,
                             vf scale) {
     vu parts[FOLD_VECTORS];
-    FOLD_UNROLL
+    HO_UNROLL_VECTORS
     for (int v = 0; v < FOLD_VECTORS; v++) {
         parts[v] = fold_start(fold);
     }
     int i = 0;
     for (; i + HO_ROW_PARTS <= length; i += HO_ROW_PARTS) {
-        FOLD_UNROLL
+        HO_UNROLL_VECTORS
         for (int v = 0; v < FOLD_VECTORS; v++) {
             parts[v] = fold_row_step(fold, format, parts[v], row, i + v * HO_LANES, center, scale);
         }
@@ -85,17 +78,17 @@ HO_INLINE uint32_t fold_row(ho_fold fold, ho_format format, const char *row, int
     /* The rest goes in groups of HO_PANEL_MIN. The last is moved back to end with the row. */
     for (; i < length; i += HO_PANEL_MIN) {
         const int group = (int)ho_min(i, length - HO_PANEL_MIN);
-        FOLD_UNROLL
+        HO_UNROLL_VECTORS
         for (int v = 0; v < FOLD_TAIL_VECTORS; v++) {
             const int first = group + v * HO_LANES;
             const vu next = fold_row_step(fold, format, parts[v], row, first, center, scale);
             parts[v] = vu_select(fold_unseen(first, i), next, parts[v]);
         }
     }
-    FOLD_UNROLL
+    HO_UNROLL_VECTORS
     for (int level = 1; level <= 6; level++) {
         const int half = HO_ROW_PARTS >> level;
-        FOLD_UNROLL
+        HO_UNROLL_VECTORS
         for (int v = 0; v < half / HO_LANES; v++) {
             parts[v] = fold_combine(fold, parts[v], parts[v + half / HO_LANES]);
         }
@@ -164,8 +157,8 @@ HO_INLINE void fold_columns(ho_fold fold, ho_format format, ho_panel panel, cons
     [HO_FOLD_##fold] = {fold_##fold##_BF16, fold_##fold##_F16, fold_##fold##_F32},
 #define EACH_FOLD(X)                                                                               \
     X(SUM)                                                                                         \
-    X(DEVIATION) X(MAGNITUDE) X(SQUARE) X(EXP) X(KEY) X(MAGNITUDE_KEY) X(NEGATED_KEY) X(FIND)      \
-        X(NEGATED_FIND)
+    X(DEVIATION)                                                                                   \
+    X(MAGNITUDE) X(SQUARE) X(EXP) X(KEY) X(MAGNITUDE_KEY) X(NEGATED_KEY) X(FIND) X(NEGATED_FIND)
 
 EACH_FOLD(FOLD_KERNELS)
 

@@ -29,6 +29,7 @@ typedef struct {
     void (*rounded_cast)(const ho_cast *cast, const ho_block *block);
     void (*step)(const ho_step_form *form, const ho_step_scalars *scalars, const ho_block *block);
     ho_fold_kernel fold[HO_FOLDS][HO_INPUT_FORMATS];
+    void (*softmax[2][HO_INPUT_FORMATS])(const ho_strip *strip); /* and log_softmax */
 
     /* The bfloat16 ufuncs. */
     ho_pair_kernel pairs[HO_PAIR_COUNT];

@@ -220,6 +220,18 @@ int ho_broadcast_shape(ho_operand *a, ho_operand *b, int64_t *shape) {
     return 0;
 }
 
+int ho_require_broadcast(ho_operand *operand, ho_operand *to) {
+    const ho_array *own = &operand->array, *other = &to->array;
+    bool fits = own->ndim <= other->ndim;
+    for (int back = 1; fits && back <= own->ndim; back++) {
+        fits = own->shape[own->ndim - back] == 1 ||
+               own->shape[own->ndim - back] == other->shape[other->ndim - back];
+    }
+    return fits ? 0
+                : refuse_shapes(operand, "has shape %R; it must broadcast to the shape of %s, %R",
+                                ho_label(to), other->ndim, other->shape);
+}
+
 int ho_require_shape(ho_operand *operand, int ndim, const int64_t *shape, const char *whose) {
     const ho_array *array = &operand->array;
     if (array->ndim == ndim &&

@@ -44,6 +44,9 @@ ho_operand *ho_call_allocate(ho_call *call, ho_format format, int ndim, const in
 /* The shape that two operands broadcast to. It has as many dimensions as the one with more. */
 int ho_broadcast_shape(ho_operand *a, ho_operand *b, int64_t *shape);
 
+/* Refuses an operand that does not broadcast to the shape of another. */
+int ho_require_broadcast(ho_operand *operand, ho_operand *to);
+
 int ho_require_shape(ho_operand *operand, int ndim, const int64_t *shape, const char *whose);
 
 /* Refuses an operand that is read-only, or two of whose elements share memory. */
