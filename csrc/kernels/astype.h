@@ -5,7 +5,7 @@
 
 #include "core/rounding.h"
 
-/* The fast paths check this many float64 values at a time, and twice as many float32 ones. */
+/* The fast paths check this many values at a time. */
 enum { ASTYPE_GROUP = 4 * HO_LANES };
 
 /* One vector. Sets the bit of each lane that overflows or underflows. */
@@ -68,30 +68,28 @@ static unsigned astype_to_f32(const void *in, void *out, int64_t count) {
     return astype_any(HO_BF16, HO_F32, from + 2 * i, to + 4 * i, count - i);
 }
 
-/* Rounds on halves, twice as many at once. A group with a NaN, an infinity or a value that may
- * raise an exception takes the general way. */
+/* Rounds on halves, twice as many at once. A group takes the general way if it must round a value
+ * that is subnormal, may overflow or is NaN. */
 static unsigned astype_from_f32(const void *in, void *out, int64_t count) {
-    enum { STEP = 2 * HO_LANES, GROUP = 2 * ASTYPE_GROUP, VECTORS = GROUP / STEP };
+    enum { STEP = 2 * HO_LANES, VECTORS = ASTYPE_GROUP / STEP };
     const char *from = in;
     char *to = out;
     int64_t i = astype_head(out, 2, count);
     unsigned flags = astype_any(HO_F32, HO_BF16, from, to, i);
-    for (; i + GROUP <= count; i += GROUP) {
-        vu rounded[VECTORS], largest = vu_set(0), tiny_and_inexact = vu_set(0);
+    for (; i + ASTYPE_GROUP <= count; i += ASTYPE_GROUP) {
+        vu rounded[VECTORS], unusual = vu_set(0);
         HO_UNROLL for (int64_t k = 0; k < VECTORS; k++) {
             vu low, high;
             vh_load_split(from + 4 * (i + k * STEP), &low, &high);
-            const vu size = vu_and(high, vh_set(0x7fff));
-            largest = vh_max_signed(largest, size);
-            tiny_and_inexact =
-                vu_or(tiny_and_inexact, vu_and(vh_gt_signed(vh_set(0x80), size), low));
+            /* Sizes under 0x80 stay above the bound, and those over 0x7f7e wrap round to it. */
+            const vu distance = vh_sub(vh_set(0xff7e), vu_and(high, vh_set(0x7fff)));
+            unusual = vu_or(unusual, vu_and(vh_gt_signed(distance, vh_set(0xfefe)), low));
             /* The low half, with the high one's last bit to break a tie, against 0x8000. */
             const vu excess = vu_xor(vu_or(low, vu_and(high, vh_set(1))), vh_set(0x8000));
             rounded[k] = vh_sub(high, vh_gt_signed(excess, vu_set(0)));
         }
-        const vu unusual = vu_or(tiny_and_inexact, vh_gt_signed(largest, vh_set(0x7f7e)));
         if (HO_UNLIKELY(vm_bits(vu_eq(unusual, vu_set(0))) != (1u << HO_LANES) - 1)) {
-            flags |= astype_any(HO_F32, HO_BF16, from + 4 * i, to + 2 * i, GROUP);
+            flags |= astype_any(HO_F32, HO_BF16, from + 4 * i, to + 2 * i, ASTYPE_GROUP);
             continue;
         }
         HO_UNROLL for (int64_t k = 0; k < VECTORS; k++) {
