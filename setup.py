@@ -16,8 +16,12 @@ FLAGS = ["-std=c11", "-O3", "-ffp-contract=off", "-fno-math-errno", "-fvisibilit
 FLAGS += ["-Wall", "-Wextra"]
 
 # The targets beside the scalar one: the architectures that have each, and its flags.
+AVX2 = ["-mavx2", "-mfma", "-mf16c"]
+AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
 TARGETS = {
-    "target_avx2.c": (("x86_64", "amd64"), ["-mavx2", "-mfma", "-mf16c"]),
+    "target_avx2.c": (("x86_64", "amd64"), AVX2),
+    "target_avx512.c": (("x86_64", "amd64"), AVX512),
+    "target_neon.c": (("aarch64", "arm64"), []),
 }
 
 

@@ -18,6 +18,8 @@ C_FLAGS = ["-std=c11", "-isystem", sysconfig.get_path("include"), "-isystem", nu
 # The targets beside the scalar one: the machines whose headers can parse each, and its flags.
 TARGETS = {
     "target_avx2.c": (("x86_64", "AMD64"), ["-mavx2", "-mfma", "-mf16c"]),
+    "target_avx512.c": (("x86_64", "AMD64"), ["-march=x86-64-v4"]),
+    "target_neon.c": (("aarch64", "arm64"), []),
 }
 
 # Kernels are read as the emulator compiles them: as C++, after its stand-in for the CUDA language.

@@ -4,7 +4,7 @@
 
 #include "runtime/platform.h"
 
-extern const ho_kernels ho_scalar_kernels, ho_avx2_kernels;
+extern const ho_kernels ho_scalar_kernels, ho_avx2_kernels, ho_avx512_kernels, ho_neon_kernels;
 
 static const struct {
     const ho_kernels *kernels;
@@ -13,6 +13,9 @@ static const struct {
     {&ho_scalar_kernels, NULL},
 #if defined(__x86_64__)
     {&ho_avx2_kernels, ho_cpu_has_avx2},
+    {&ho_avx512_kernels, ho_cpu_has_avx512},
+#elif defined(__aarch64__)
+    {&ho_neon_kernels, NULL},
 #endif
 };
 

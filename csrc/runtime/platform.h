@@ -29,7 +29,9 @@ int64_t ho_monotonic_ns(void);
 void *ho_library_open(const char *name);
 void *ho_library_symbol(void *library, const char *name);
 
+/* On x86-64 alone: whether the processor and the operating system can run each target. */
 bool ho_cpu_has_avx2(void);
+bool ho_cpu_has_avx512(void);
 /* Tells the processor that the thread is waiting in a loop. */
 void ho_cpu_relax(void);
 

@@ -5,15 +5,26 @@
 #include <cpuid.h>
 #include <xmmintrin.h>
 
-bool ho_cpu_has_avx2(void) {
-    const unsigned needed = bit_FMA | bit_OSXSAVE | bit_AVX | bit_F16C;
+/* The registers that the operating system saves, as bits of XCR0. */
+enum { SAVES_YMM = 0x06, SAVES_ZMM = 0xe6 };
+
+/* AVX with FMA and F16C, and these features of CPUID leaf 7. */
+static bool has_avx_and(unsigned features, unsigned registers) {
+    const unsigned basics = bit_FMA | bit_OSXSAVE | bit_AVX | bit_F16C;
     unsigned a, b, c, d;
-    if (!__get_cpuid(1, &a, &b, &c, &d) || (c & needed) != needed) {
+    if (!__get_cpuid(1, &a, &b, &c, &d) || (c & basics) != basics) {
         return false;
     }
-    /* The operating system must save the XMM and YMM registers. */
     __asm__ volatile("xgetbv" : "=a"(a), "=d"(d) : "c"(0));
-    return (a & 6) == 6 && __get_cpuid_count(7, 0, &a, &b, &c, &d) && (b & bit_AVX2);
+    return (a & registers) == registers && __get_cpuid_count(7, 0, &a, &b, &c, &d) &&
+           (b & features) == features;
+}
+
+bool ho_cpu_has_avx2(void) { return has_avx_and(bit_AVX2, SAVES_YMM); }
+
+bool ho_cpu_has_avx512(void) {
+    return has_avx_and(bit_AVX2 | bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL,
+                       SAVES_ZMM);
 }
 
 void ho_cpu_relax(void) { _mm_pause(); }
@@ -36,8 +47,6 @@ void ho_fp_leave(ho_fp_state saved) {
 }
 
 #elif defined(__aarch64__)
-
-bool ho_cpu_has_avx2(void) { return false; }
 
 void ho_cpu_relax(void) { __asm__ volatile("yield"); }
 

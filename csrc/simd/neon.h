@@ -1,0 +1,111 @@
+/* The lane vocabulary of core/lane.h for NEON on little-endian AArch64. */
+#ifndef HALFOPS_SIMD_NEON_H
+#define HALFOPS_SIMD_NEON_H
+
+#include <arm_neon.h>
+
+#include "core/formats.h"
+
+#define HO_LANES 4
+typedef float32x4_t vf;
+typedef uint32x4_t vu;
+typedef uint32x4_t vm;
+
+HO_INLINE vu vf_bits(vf a) { return vreinterpretq_u32_f32(a); }
+HO_INLINE vf vf_from_bits(vu a) { return vreinterpretq_f32_u32(a); }
+HO_INLINE int32x4_t neon_signed(vu a) { return vreinterpretq_s32_u32(a); }
+HO_INLINE uint16x8_t neon_halves(vu a) { return vreinterpretq_u16_u32(a); }
+HO_INLINE int16x8_t neon_signed_halves(vu a) { return vreinterpretq_s16_u32(a); }
+HO_INLINE vu neon_words(uint16x8_t a) { return vreinterpretq_u32_u16(a); }
+
+HO_INLINE vu vu_set(uint32_t value) { return vdupq_n_u32(value); }
+HO_INLINE vu vu_iota(void) { return (vu){0, 1, 2, 3}; }
+HO_INLINE vu vu_add(vu a, vu b) { return vaddq_u32(a, b); }
+HO_INLINE vu vu_sub(vu a, vu b) { return vsubq_u32(a, b); }
+HO_INLINE vu vu_mul(vu a, vu b) { return vmulq_u32(a, b); }
+HO_INLINE vu vu_and(vu a, vu b) { return vandq_u32(a, b); }
+HO_INLINE vu vu_or(vu a, vu b) { return vorrq_u32(a, b); }
+HO_INLINE vu vu_xor(vu a, vu b) { return veorq_u32(a, b); }
+/* Operators, because Clang's shift intrinsics take only a literal count. */
+HO_INLINE vu vu_shl(vu a, int count) { return a << count; }
+HO_INLINE vu vu_shr(vu a, int count) { return a >> count; }
+HO_INLINE vu vu_shr_signed(vu a, int count) {
+    return vreinterpretq_u32_s32(neon_signed(a) >> count);
+}
+HO_INLINE vu vu_max_signed(vu a, vu b) {
+    return vreinterpretq_u32_s32(vmaxq_s32(neon_signed(a), neon_signed(b)));
+}
+HO_INLINE vu vu_min_signed(vu a, vu b) {
+    return vreinterpretq_u32_s32(vminq_s32(neon_signed(a), neon_signed(b)));
+}
+HO_INLINE vm vu_gt_signed(vu a, vu b) { return vcgtq_s32(neon_signed(a), neon_signed(b)); }
+HO_INLINE vm vu_eq(vu a, vu b) { return vceqq_u32(a, b); }
+HO_INLINE vu vu_select(vm mask, vu yes, vu no) { return vbslq_u32(mask, yes, no); }
+
+HO_INLINE vu vh_set(uint16_t value) { return neon_words(vdupq_n_u16(value)); }
+HO_INLINE vu vh_add(vu a, vu b) { return neon_words(vaddq_u16(neon_halves(a), neon_halves(b))); }
+HO_INLINE vu vh_sub(vu a, vu b) { return neon_words(vsubq_u16(neon_halves(a), neon_halves(b))); }
+HO_INLINE vu vh_gt_signed(vu a, vu b) {
+    return neon_words(vcgtq_s16(neon_signed_halves(a), neon_signed_halves(b)));
+}
+HO_INLINE vu vh_max_signed(vu a, vu b) {
+    return vreinterpretq_u32_s16(vmaxq_s16(neon_signed_halves(a), neon_signed_halves(b)));
+}
+
+HO_INLINE vf vf_set(float value) { return vdupq_n_f32(value); }
+HO_INLINE vf vf_add(vf a, vf b) { return vaddq_f32(a, b); }
+HO_INLINE vf vf_sub(vf a, vf b) { return vsubq_f32(a, b); }
+HO_INLINE vf vf_mul(vf a, vf b) { return vmulq_f32(a, b); }
+HO_INLINE vf vf_div(vf a, vf b) { return vdivq_f32(a, b); }
+HO_INLINE vf vf_sqrt(vf a) { return vsqrtq_f32(a); }
+HO_INLINE vf vf_fma(vf a, vf b, vf c) { return vfmaq_f32(c, a, b); }
+HO_INLINE vf vf_abs(vf a) { return vabsq_f32(a); }
+HO_INLINE vf vf_neg(vf a) { return vnegq_f32(a); }
+/* FMAX and FMIN have other rules for NaN and for zeros. */
+HO_INLINE vf vf_max(vf a, vf b) { return vbslq_f32(vcgtq_f32(a, b), a, b); }
+HO_INLINE vf vf_min(vf a, vf b) { return vbslq_f32(vcltq_f32(a, b), a, b); }
+HO_INLINE vm vf_eq(vf a, vf b) { return vceqq_f32(a, b); }
+HO_INLINE vm vf_lt(vf a, vf b) { return vcltq_f32(a, b); }
+HO_INLINE vm vf_le(vf a, vf b) { return vcleq_f32(a, b); }
+HO_INLINE vm vf_isnan(vf a) { return vmvnq_u32(vceqq_f32(a, a)); }
+HO_INLINE vf vf_select(vm mask, vf yes, vf no) { return vbslq_f32(mask, yes, no); }
+
+HO_INLINE vm vm_and(vm a, vm b) { return vandq_u32(a, b); }
+HO_INLINE vm vm_or(vm a, vm b) { return vorrq_u32(a, b); }
+HO_INLINE uint32_t vm_bits(vm a) { return vaddvq_u32(vandq_u32(a, (vu){1, 2, 4, 8})); }
+
+HO_INLINE vu vu_move_down(vu a, int distance) {
+    return distance == 2 ? vextq_u32(a, a, 2) : vextq_u32(a, a, 1);
+}
+HO_INLINE uint32_t vu_first(vu a) { return vgetq_lane_u32(a, 0); }
+
+/* Memory is read and written as bytes, which need no alignment and may alias anything. */
+HO_INLINE vu vu_load(const void *from) { return vreinterpretq_u32_u8(vld1q_u8(from)); }
+HO_INLINE void vu_store(void *to, vu a) { vst1q_u8(to, vreinterpretq_u8_u32(a)); }
+HO_INLINE vf vf_load(const void *from) { return vf_from_bits(vu_load(from)); }
+HO_INLINE void vf_store(void *to, vf a) { vu_store(to, vf_bits(a)); }
+
+HO_INLINE vu vu_load_high(const void *from) {
+    return vshll_n_u16(vreinterpret_u16_u8(vld1_u8(from)), 16);
+}
+HO_INLINE void vu_store_high(void *to, vu a) {
+    vst1_u8(to, vreinterpret_u8_u16(vshrn_n_u32(a, 16)));
+}
+
+HO_INLINE void vh_load_split(const void *from, vu *low, vu *high) {
+    const uint16x8_t first = neon_halves(vu_load(from));
+    const uint16x8_t second = neon_halves(vu_load((const char *)from + sizeof(vu)));
+    *low = neon_words(vuzp1q_u16(first, second));
+    *high = neon_words(vuzp2q_u16(first, second));
+}
+
+HO_INLINE vf vf_load_f16(const void *from) {
+    return vcvt_f32_f16(vreinterpret_f16_u8(vld1_u8(from)));
+}
+HO_INLINE void vf_store_f16(void *to, vf a) { vst1_u8(to, vreinterpret_u8_f16(vcvt_f16_f32(a))); }
+
+HO_INLINE void vh_store_bools(void *to, vu a) {
+    vst1_u8(to, vand_u8(vmovn_u16(neon_halves(a)), vdup_n_u8(1)));
+}
+
+#endif

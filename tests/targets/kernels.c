@@ -1,0 +1,289 @@
+/* Prints a digest of what each entry of the kernel table computes, so that targets can be compared
+ * across processes and architectures. It fails if an entry of the table was never run. TABLE names
+ * the target's table. */
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "digest.h"
+#include "kernels/table.h"
+#include "runtime/platform.h"
+
+enum { TRIALS = 40 * FLAVOURS, ARENA_BYTES = 1 << 20, FENCE = 64, MAX_ARRAYS = 16 };
+
+extern const ho_kernels TABLE;
+static const ho_kernels *const cpu = &TABLE;
+static bool was_run[sizeof(ho_kernels) / sizeof(void *)];
+
+static void mark_as_run(const void *entry) {
+    was_run[((const char *)entry - (const char *)cpu) / sizeof(void *)] = true;
+}
+
+/* The entry of the table, for a call. */
+#define KERNEL(entry) (mark_as_run(&cpu->entry), cpu->entry)
+
+/* The arrays of one trial. Afterwards each is digested, and so are the bytes on both sides. */
+static _Alignas(64) char arena[ARENA_BYTES];
+static struct {
+    char *data;
+    ho_format format;
+    int64_t count;
+} arrays[MAX_ARRAYS];
+static int array_count;
+static int64_t arena_used;
+static flavour kind;
+
+static void *aligned_array(ho_format format, int64_t count, int alignment) {
+    const int64_t start = ho_round_up(arena_used + FENCE + draw_below(64), alignment);
+    const int64_t end = start + count * ho_format_size(format) + FENCE;
+    if (end > ARENA_BYTES || array_count == MAX_ARRAYS) {
+        abort();
+    }
+    memset(arena + arena_used, 0xa5, (size_t)(end - arena_used));
+    arena_used = end;
+    fill(arena + start, format, count, kind);
+    arrays[array_count].format = format;
+    arrays[array_count].count = count;
+    return arrays[array_count++].data = arena + start;
+}
+
+static void *array(ho_format format, int64_t count) { return aligned_array(format, count, 1); }
+
+static void end_trial(void) {
+    for (int i = 0; i < array_count; i++) {
+        const char *end = arrays[i].data + arrays[i].count * ho_format_size(arrays[i].format);
+        digest_array(arrays[i].data - FENCE, HO_I64, FENCE / 8);
+        digest_array(arrays[i].data, arrays[i].format, arrays[i].count);
+        digest_array(end, HO_I64, FENCE / 8);
+    }
+    arena_used = array_count = 0;
+}
+
+/* Short lengths keep the flags informative; long ones reach the unrolled loops. */
+static int any_length(void) {
+    static const uint32_t limits[] = {4, 4, 40, 40, 40, 300, 300, 2500};
+    return (int)draw_below(limits[draw_below(HO_COUNT_OF(limits))]);
+}
+
+static void try_astype(int format, int to_bf16) {
+    const int count = any_length();
+    const void *in = array(to_bf16 ? format : HO_BF16, count);
+    void *out = array(to_bf16 ? HO_BF16 : format, count);
+    digest_word(
+        (to_bf16 ? KERNEL(astype_from[format]) : KERNEL(astype_to[format]))(in, out, count));
+}
+
+static void try_copies(int size, int unused) {
+    (void)unused;
+    const int count = any_length() % 300, stride = size * ((int)draw_below(9) - 3);
+    const int span = count * abs(stride), first = stride < 0 ? span : 0;
+    const char *from = array(HO_BOOL, span + size);
+    char *packed = array(HO_BOOL, count * size), *to = array(HO_BOOL, span + size);
+    KERNEL(gather)(packed, from + first, stride, count, size);
+    KERNEL(scatter)(to + first, stride, packed, count, size);
+}
+
+static void try_classify(int format, int which) {
+    const int count = any_length();
+    const void *x = array(format, count);
+    KERNEL(classify[format])(x, array(HO_BOOL, count), count, which);
+}
+
+static void try_logaddexp(int format, int base2) {
+    const int count = any_length();
+    void *a = array(format, count), *b = array(format, count);
+    void *out = draw_below(4) ? array(format, count) : a;
+    (base2 ? KERNEL(logaddexp2[format]) : KERNEL(logaddexp[format]))(a, b, out, count);
+}
+
+static ho_block any_block(const ho_format *formats, int operands) {
+    ho_block block = {.count = HO_BLOCK_GRAIN * (1 + draw_below(4))};
+    block.first_index = draw_below(UINT32_MAX);
+    block.indices = draw_below(2) ? aligned_array(HO_I64, block.count / 2, 4) : NULL;
+    for (int i = 0; i < operands; i++) {
+        block.data[i] = formats[i] == HO_ABSENT ? NULL : array(formats[i], block.count);
+    }
+    return block;
+}
+
+static void try_rounded_cast(int from, int to) {
+    ho_cast cast = {from, to, draw_below(HO_STOCHASTIC + 1), false, ho_make_random_key(1, 2)};
+    cast.flush = draw_below(3) == 0;
+    const ho_block block = any_block((ho_format[]){to, from}, 2);
+    KERNEL(rounded_cast)(&cast, &block);
+}
+
+#define STEP_ROW(name, ...) {__VA_ARGS__},
+static const int common_steps[][6] = {HO_COMMON_STEPS(STEP_ROW)};
+
+static ho_step_form any_step_form(void) {
+    static const ho_format moments[] = {HO_BF16, HO_F32, HO_ABSENT};
+    ho_step_form form = {.stochastic = draw_below(2)};
+    form.formats[HO_PARAM] = draw_below(HO_INPUT_FORMATS);
+    form.formats[HO_GRAD] = draw_below(HO_INPUT_FORMATS);
+    form.formats[HO_MOMENTUM] = moments[draw_below(3)];
+    form.formats[HO_SQUARES] = moments[draw_below(2)];
+    form.formats[HO_MAX_SQUARES] = moments[draw_below(3)];
+    form.formats[HO_REMAINDER] =
+        form.formats[HO_PARAM] == HO_BF16 && draw_below(2) ? HO_I16 : HO_ABSENT;
+    return form;
+}
+
+/* One of the common forms, or past those any. */
+static void try_step(int index, int decays) {
+    const int *row = index < (int)HO_COUNT_OF(common_steps) ? common_steps[index] : NULL;
+    const ho_step_form form =
+        row ? ho_common_step(row[0], row[1], row[2], row[3], row[4], row[5]) : any_step_form();
+    const ho_step_scalars scalars = {
+        .grad_scale = 0.7f,
+        .grad_decay = decays ? 0.01f : 0,
+        .param_scale = 0.9999f,
+        .momentum_keep = 0.9f,
+        .momentum_gain = 0.1f,
+        .squares_keep = 0.999f,
+        .squares_gain = 0.001f,
+        .root_scale = 3.3f,
+        .eps = 1e-8f,
+        .step_size = -0.01f,
+        .key = ho_make_random_key(3, draw_below(1000)),
+    };
+    const ho_block block = any_block(form.formats, HO_SLOTS);
+    /* Second moments are not negative. */
+    const int size = ho_format_size(form.formats[HO_SQUARES]);
+    for (int64_t i = 0; i < block.count; i++) {
+        block.data[HO_SQUARES][i * size + size - 1] &= 0x7f;
+    }
+    KERNEL(step)(&form, &scalars, &block);
+}
+
+static void try_fold(int fold, int format) {
+    const bool by_columns = draw_below(2);
+    const int along = HO_PANEL_MIN + any_length() % 300, across = 1 + (int)draw_below(20);
+    const int pitch = along + (int)draw_below(3), count = by_columns ? along : across;
+    const ho_panel panel = {array(format, pitch * across), pitch * ho_format_size(format),
+                            by_columns ? across : along, count, by_columns};
+    ho_word *centers = aligned_array(HO_F32, count, 4);
+    const float *scales = aligned_array(HO_F32, count, 4);
+    ho_word *out = aligned_array(HO_F32, count, 4);
+    if (fold == HO_FOLD_EXP) {
+        KERNEL(fold[HO_FOLD_KEY][format])(&panel, NULL, NULL, centers);
+    }
+    for (int j = 0; j < count; j++) {
+        const int32_t key = ho_clamp_key(centers[j].integer);
+        if (fold == HO_FOLD_EXP) {
+            centers[j].value = ho_key_value(key);
+        } else if (fold >= HO_FOLD_FIND) {
+            centers[j].integer = key;
+        }
+    }
+    KERNEL(fold[fold][format])(&panel, centers, scales, out);
+    /* The key of a NaN depends on its payload. */
+    for (int j = 0; j < count && fold >= HO_FOLD_KEY; j++) {
+        digest_word((uint32_t)ho_clamp_key(out[j].integer));
+        out[j].integer = 0;
+    }
+}
+
+#define PAIR_ROW(name, types, ...) {#name, types},
+static const struct {
+    const char *name, *types;
+} pairs[] = {HO_PAIR_FUNCTIONS(PAIR_ROW){"finish_logaddexp", "yyy->y"}};
+
+static void try_pair(int index, int unused) {
+    (void)unused;
+    const int count = any_length();
+    char *data[MAX_ARRAYS], **next = data;
+    for (const char *type = pairs[index].types; *type; type++) {
+        if (*type == 'y' || *type == '?') {
+            *next++ = array(*type == 'y' ? HO_BF16 : HO_BOOL, count);
+        }
+    }
+    digest_word(
+        (index < HO_PAIR_COUNT ? KERNEL(pairs[index]) : KERNEL(finish_logaddexp))(data, count));
+}
+
+static void try_products(int dots, int unused) {
+    (void)unused;
+    const int length = any_length() % 300, rows = (int)draw_below(20), pitch = length + 3;
+    const char *matrix = aligned_array(HO_BF16, rows * pitch, 2);
+    const char *vector = aligned_array(HO_BF16, dots ? length : rows, 2);
+    void *out = dots ? aligned_array(HO_F64, rows, 8) : aligned_array(HO_F32, length, 4);
+    if (dots) {
+        KERNEL(dot_rows)(matrix, 2 * pitch, rows, vector, length, out);
+    } else {
+        KERNEL(add_rows)(matrix, 2 * pitch, rows, vector, length, out);
+    }
+}
+
+/* Where the kernel stops depends on the vector width, so it gets whole vectors of every target,
+ * and one element in the first that makes it stop. */
+static void try_totals(int stops, int unused) {
+    (void)unused;
+    const int count = HO_BLOCK_GRAIN * (2 + (int)draw_below(4));
+    kind = draw_below(2) ? MODERATE : NARROW;
+    float *totals = aligned_array(HO_F32, count, 4);
+    uint16_t *rounded = aligned_array(HO_BF16, count, 2), *x = aligned_array(HO_BF16, count, 2);
+    for (int i = 0; i < count; i++) {
+        rounded[i] = draw_below(2) ? ho_bf16_from_f32(totals[i]) : rounded[i];
+    }
+    if (stops) {
+        x[HO_BLOCK_GRAIN] = draw_below(2) ? 0xff80 : 0x7fc0;
+    }
+    digest_word((uint64_t)KERNEL(add_to_totals)(totals, (char *)rounded, (char *)x, count));
+}
+
+static void run(const char *name, void (*trial)(int, int), int first, int second) {
+    for (int i = 0; i < TRIALS; i++) {
+        kind = i % FLAVOURS;
+        trial(first, second);
+        end_trial();
+    }
+    char label[80];
+    snprintf(label, sizeof label, "%s(%d, %d)", name, first, second);
+    report(label);
+}
+
+/* A trial runs for each pair of arguments from (first, 0) up to (end, seconds). */
+static const struct {
+    const char *name;
+    void (*trial)(int, int);
+    int first, end, seconds;
+} families[] = {
+    {"astype", try_astype, HO_F16, HO_F64 + 1, 2},
+    {"copies", try_copies, 1, 9, 1},
+    {"classify", try_classify, 0, HO_INPUT_FORMATS, HO_IS_FINITE + 1},
+    {"logaddexp", try_logaddexp, 0, HO_INPUT_FORMATS, 2},
+    {"rounded_cast", try_rounded_cast, 0, HO_F64 + 1, HO_F64 + 1},
+    {"step", try_step, 0, HO_COUNT_OF(common_steps) + 1, 2},
+    {"fold", try_fold, 0, HO_FOLDS, HO_INPUT_FORMATS},
+    {NULL, try_pair, 0, HO_COUNT_OF(pairs), 1},
+    {"products", try_products, 0, 2, 1},
+    {"totals", try_totals, 0, 2, 1},
+};
+
+static bool every_entry_was_run(void) {
+    bool all = true;
+    mark_as_run(&cpu->name);
+    for (size_t i = 0; i < HO_COUNT_OF(was_run); i++) {
+        void *entry;
+        memcpy(&entry, (const char *)cpu + i * sizeof entry, sizeof entry);
+        if (entry && !was_run[i]) {
+            fprintf(stderr, "no trial in %s runs pointer %zu of ho_kernels\n", __FILE__, i);
+            all = false;
+        }
+    }
+    return all;
+}
+
+int main(void) {
+    const ho_fp_state saved = ho_fp_enter();
+    report_lanes();
+    for (size_t f = 0; f < HO_COUNT_OF(families); f++) {
+        for (int i = families[f].first; i < families[f].end; i++) {
+            for (int j = 0; j < families[f].seconds; j++) {
+                run(families[f].name ? families[f].name : pairs[i].name, families[f].trial, i, j);
+            }
+        }
+    }
+    ho_fp_leave(saved);
+    return every_entry_was_run() ? EXIT_SUCCESS : EXIT_FAILURE;
+}

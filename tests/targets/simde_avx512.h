@@ -1,0 +1,31 @@
+/* Included before a file that uses simd/avx512.h, this turns its intrinsics into AVX2 code. */
+#define SIMDE_ENABLE_NATIVE_ALIASES
+#include <simde/x86/avx512.h>
+
+/* The four that SIMDe 0.7 lacks, each as the same instruction on two halves. */
+static inline __m256i low_half(__m512i a) { return _mm512_castsi512_si256(a); }
+static inline __m256i high_half(__m512i a) { return _mm512_extracti64x4_epi64(a, 1); }
+static inline __m512i from_halves(__m256i low, __m256i high) {
+    return _mm512_inserti64x4(_mm512_castsi256_si512(low), high, 1);
+}
+
+#undef _mm512_srai_epi32
+#define _mm512_srai_epi32(a, count)                                                                \
+    from_halves(_mm256_srai_epi32(low_half(a), count), _mm256_srai_epi32(high_half(a), count))
+
+#undef _mm512_cvtepu16_epi32
+#define _mm512_cvtepu16_epi32(a)                                                                   \
+    from_halves(_mm256_cvtepu16_epi32(_mm256_castsi256_si128(a)),                                  \
+                _mm256_cvtepu16_epi32(_mm256_extracti128_si256(a, 1)))
+
+#undef _mm512_cvtph_ps
+#define _mm512_cvtph_ps(a)                                                                         \
+    _mm512_castsi512_ps(                                                                           \
+        from_halves(_mm256_castps_si256(_mm256_cvtph_ps(_mm256_castsi256_si128(a))),               \
+                    _mm256_castps_si256(_mm256_cvtph_ps(_mm256_extracti128_si256(a, 1)))))
+
+#undef _mm512_cvtps_ph
+#define _mm512_cvtps_ph(a, mode)                                                                   \
+    _mm256_set_m128i(                                                                              \
+        _mm256_cvtps_ph(_mm256_castsi256_ps(high_half(_mm512_castps_si512(a))), mode),             \
+        _mm256_cvtps_ph(_mm256_castsi256_ps(low_half(_mm512_castps_si512(a))), mode))
