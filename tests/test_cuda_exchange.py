@@ -311,3 +311,10 @@ def test_huge_adam_step(huge):
     arrays = [huge(value) for value in (1, 1, 0, 0)]
     halfops.adam_step(*arrays, step=1, lr=0.25, rounding="nearest")
     assert arrays[0].amin().item() == arrays[0].amax().item() == 0.75
+
+
+def test_result_larger_than_the_device(torch):
+    x = torch.ones(1 << 20, device="cuda")
+    with pytest.raises(MemoryError):
+        halfops.logaddexp(x, x[:, None])
+    assert float(halfops.sum(x)) == len(x)

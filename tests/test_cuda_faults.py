@@ -235,6 +235,21 @@ def test_each_driver_call_failing_on_first_use():
 
 
 @needs_emulator
+def test_failure_while_pinned_buffers_grow():
+    code = """
+        from cuda_driver import emulator
+        halfops.sum(x, device="cuda")
+        for name in "cuMemFreeHost", "cuMemHostAlloc":
+            with emulator.failing(name):
+                attempt(halfops.sum, np.ones(400_000, "f4"), device="cuda")
+            print(halfops.sum(x, device="cuda"), emulator["pinned_allocations"])
+    """
+    lines = lines_printed(code)
+    assert [line.split()[1] for line in lines[::2]] == ["cuMemFreeHost", "cuMemHostAlloc"]
+    assert lines[1::2] == ["100.0 3"] * 2
+
+
+@needs_emulator
 @pytest.mark.usefixtures("_small_chunks")
 @pytest.mark.parametrize("staged", [False, True])
 def test_out_of_memory_comes_before_any_change(staged):
@@ -264,14 +279,6 @@ def test_full_device():
         with pytest.raises(MemoryError):
             halfops.logaddexp(x, x)
     assert emulator["device_allocations"] == before
-    assert float(halfops.sum(x)) == x.size
-
-
-def test_result_larger_than_any_device():
-    require_cuda()
-    x = halfops.cuda.to_device(np.ones(1 << 20, "f4"))
-    with pytest.raises(MemoryError):
-        halfops.logaddexp(x, halfops.cuda.to_device(np.ones((1 << 20, 1), "f4")))
     assert float(halfops.sum(x)) == x.size
 
 

@@ -18,7 +18,9 @@ static ho_lane open_lane(ho_gpu_call *call, int number, int64_t bytes) {
     if (!kept->stream && HO_CU(call, cuStreamCreate, &made, HO_CU_STREAM_NON_BLOCKING)) {
         kept->stream = made;
     }
-    if (kept->pinned && kept->pinned_bytes < bytes && HO_CU(call, cuMemFreeHost, kept->pinned)) {
+    if (kept->pinned && kept->pinned_bytes < bytes && !call->failed) {
+        /* It may be gone even if the driver reports an error. */
+        HO_CU(call, cuMemFreeHost, kept->pinned);
         kept->pinned = NULL;
     }
     int64_t size = 1 << 20;

@@ -12,6 +12,10 @@
 #define HO_INLINE [[maybe_unused]] static inline
 #define HO_UNROLL
 
+/* As on the device, an element must be aligned. */
+#undef HO_COPY_ELEMENT
+#define HO_COPY_ELEMENT(type, to, from) (*(type *)(to) = *(const type *)(from))
+
 #define __host__
 #define __device__
 #define __forceinline__ inline
