@@ -44,19 +44,24 @@ HO_INLINE unsigned pair_tiny_flags(vu a, vu b, vf even, vf odd) {
     return halves_any(halves_and_not(vu_and(tiny, ordinary), exact)) ? HO_FP_UNDERFLOW : 0;
 }
 
+/* Marks infinity, NaN, and all up to the smallest normal. The addition makes the first two
+ * negative, so one comparison finds both ends. */
+HO_INLINE vu pair_extreme(vu a) {
+    const vu shifted = vh_add(halves_magnitude(a), vh_set(PAIR_MIN_NORMAL));
+    return vh_gt_signed(vh_set(2 * PAIR_MIN_NORMAL + 1), shifted);
+}
+
 /* Applies a float32 function whose result rounds to the right bfloat16. */
 HO_INLINE unsigned pair_apply(vf (*function)(vf, vf), bool can_underflow, vu a, vu b, vu *result) {
     const vf even = function(pair_even(a), pair_even(b)), odd = function(pair_odd(a), pair_odd(b));
     *result = pair_nearest(even, odd);
-    /* The addition makes infinity and NaN negative, so one comparison finds both ends. */
-    const vu shifted = vh_add(halves_magnitude(*result), vh_set(PAIR_MIN_NORMAL));
-    const vu extreme = can_underflow ? vh_gt_signed(vh_set(2 * PAIR_MIN_NORMAL + 1), shifted)
-                                     : halves_not(halves_finite(*result));
+    const vu extreme = can_underflow ? pair_extreme(*result) : halves_not(halves_finite(*result));
     if (!HO_UNLIKELY(halves_any(extreme))) {
         return 0;
     }
-    return (!can_underflow || halves_any(halves_signed(shifted)) ? pair_huge_flags(a, b, *result)
-                                                                 : 0) |
+    return (!can_underflow || halves_any(halves_not(halves_finite(*result)))
+                ? pair_huge_flags(a, b, *result)
+                : 0) |
            (can_underflow ? pair_tiny_flags(a, b, even, odd) : 0);
 }
 
@@ -72,11 +77,33 @@ HO_INLINE vf wide_sqrt(vf a, vf unused) {
 
 PAIR_ROUNDED(add, vf_add, false, x[0], x[1])
 PAIR_ROUNDED(subtract, vf_sub, false, x[0], x[1])
-PAIR_ROUNDED(multiply, vf_mul, true, x[0], x[1])
+
 PAIR_ROUNDED(divide, vf_div, true, x[0], x[1])
-PAIR_ROUNDED(square, vf_mul, true, x[0], x[0])
+
 PAIR_ROUNDED(reciprocal, vf_div, true, vh_set(PAIR_ONE), x[0])
 PAIR_ROUNDED(sqrt, wide_sqrt, false, x[0], x[0])
+
+/* Rounds to 8 bits in two operations, by adding and subtracting 2^16 x. It goes wrong from about
+ * 2^112 up and under 2^-126, but then gives a result that pair_extreme marks. */
+HO_INLINE vu wide_split(vf x) {
+    return vf_bits(vf_fma(x, vf_set(-0x1p16f), vf_fma(x, vf_set(0x1p16f), x)));
+}
+
+HO_INLINE unsigned pair_multiply(const vu *x, vu *y) {
+    /* The scalar target may have no fused multiply-add. */
+    if (HO_LANES > 1) {
+        const vu even = wide_split(vf_mul(pair_even(x[0]), pair_even(x[1])));
+        y[0] = vu_or(vu_shr(even, 16), wide_split(vf_mul(pair_odd(x[0]), pair_odd(x[1]))));
+        if (!HO_UNLIKELY(halves_any(pair_extreme(y[0])))) {
+            return 0;
+        }
+    }
+    return pair_apply(vf_mul, true, x[0], x[1], y);
+}
+
+HO_INLINE unsigned pair_square(const vu *x, vu *y) {
+    return pair_multiply((const vu[]){x[0], x[0]}, y);
+}
 
 /* A value whose sign bit is clear, with the sign of another. */
 HO_INLINE vf wide_with_sign(vf magnitude, vf sign) {
