@@ -11,7 +11,7 @@ import numpy
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
-# Contraction would let the compiler fuse some products and not others, and the targets would differ.
+# With contraction the compiler would fuse some products and not others, and targets would differ.
 FLAGS = ["-std=c11", "-O3", "-ffp-contract=off", "-fno-math-errno", "-fvisibility=hidden"]
 FLAGS += ["-Wall", "-Wextra"]
 

@@ -45,8 +45,8 @@ typedef struct {
 /* softmax, with teams as for a reduction: X(name, format, logarithm, vectors). */
 #define HO_EACH_SOFTMAX_OF(X, F)                                                                   \
     X(softmax, F, false, false)                                                                    \
-    X(softmax_vectors, F, false, true) X(log_softmax, F, true, false)                              \
-        X(log_softmax_vectors, F, true, true)
+    X(softmax_vectors, F, false, true)                                                             \
+    X(log_softmax, F, true, false) X(log_softmax_vectors, F, true, true)
 #define HO_EACH_SOFTMAX(X)                                                                         \
     HO_EACH_SOFTMAX_OF(X, BF16) HO_EACH_SOFTMAX_OF(X, F16) HO_EACH_SOFTMAX_OF(X, F32)
 enum { HO_SOFTMAX_BATCH = 4 };

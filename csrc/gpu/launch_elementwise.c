@@ -169,6 +169,7 @@ void ho_queue_steps(ho_gpu_call *call, void *stream, const ho_step_job *jobs, in
         }
         for (const step_group *group = groups; group < groups + STEP_KERNELS; group++) {
             if (group->count > 0) {
+                /* NOLINTNEXTLINE(*NullPointerArithm): without a table, the call has failed. */
                 ho_step_launch p = {by_value ? NULL : (ho_step_item *)on_device + group->first,
                                     (int)group->count, *(ho_step_item *)on_host};
                 ho_gpu_launch(call, group->kernel, group->blocks, stream, &p, sizeof p);

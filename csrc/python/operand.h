@@ -47,7 +47,7 @@ void ho_operand_init(ho_operand *operand, const char *name, Py_ssize_t position)
 void ho_operand_release(ho_operand *operand);
 
 int ho_operand_import(ho_operand *operand, PyObject *object);
-int ho_operand_require(ho_operand *operand, unsigned formats);
+int ho_operand_require(ho_operand *operand, unsigned allowed);
 const char *ho_label(ho_operand *operand);
 
 /* Raises `type` with the operand's label, a space, and the formatted text. Returns -1. */
