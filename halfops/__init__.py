@@ -53,14 +53,18 @@ _runtime.apply_environment()
 # Submodules that few programs need load on first use. A type checker must not see the hook, or it
 # would accept any name.
 if _typing.TYPE_CHECKING:
+    from halfops import optim as optim
     from halfops import special as special
     from halfops import testing as testing
+    from halfops import torch as torch
 else:
 
     def __getattr__(name: str) -> object:
         if name in (
+            "optim",
             "special",
             "testing",
+            "torch",
         ):
             return _importlib.import_module(f"{__name__}.{name}")
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -31,5 +31,6 @@ int ho_init_reductions(PyObject *module);
 int ho_init_elementwise(PyObject *module);
 int ho_init_softmax(PyObject *module);
 int ho_init_steps(PyObject *module);
+int ho_init_optimizers(PyObject *module);
 
 #endif

@@ -1,0 +1,67 @@
+"""Parameters that are spread over processes, for `halfops.torch`."""
+
+import sys
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from halfops._optimizers import State, derive_stream
+
+
+def is_dtensor(tensor: object) -> bool:
+    """There is none until its module, which is slow to import, has been imported."""
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(tensor, module.DTensor)
+
+
+class Sharding(NamedTuple):
+    """A DTensor's mesh, and the dimensions of it along which ranks hold different elements."""
+
+    mesh: Any
+    dims: tuple[int, ...]
+
+    @classmethod
+    def of(cls, param: Any) -> "Sharding":
+        dims = (dim for dim, how in enumerate(param.placements) if not how.is_replicate())
+        return cls(param.device_mesh, tuple(dims))
+
+    def own_shard(self) -> int:
+        """Return which shard this rank holds. Replicas of a shard get the same number."""
+        index = 0
+        for dim in self.dims:
+            index = index * self.mesh.size(dim) + self.mesh.get_local_rank(dim)
+        return index
+
+    def groups(self) -> list[Any]:
+        return [self.mesh.get_group(dim) for dim in self.dims]
+
+
+def local_gradient(param: Any, grad: Any) -> Any:
+    """Return the part of a DTensor's gradient that belongs to this rank's part of it."""
+    if grad.placements != param.placements:
+        grad = grad.redistribute(placements=param.placements)
+    local = grad.to_local()
+    # A collective that is still under way returns a wrapper with no memory of its own.
+    return local.wait() if hasattr(local, "wait") else local
+
+
+def local_states(states: list[State], sharding: Sharding) -> list[State]:
+    """Return this rank's part of each state, with a stream for this shard.
+
+    The stored stream is the same on all ranks, since a distributed checkpoint keeps only one.
+    """
+    shard = sharding.own_shard()
+    return [
+        {name: value.to_local() for name, value in state.items() if is_dtensor(value)}
+        | {"step": state["step"], "stream": derive_stream(state["stream"], shard=shard)}
+        for state in states
+    ]
+
+
+def sum_over(group: Any, value: float, near: torch.device | None) -> float:
+    """Return the sum of every rank's value. `near` is a GPU to use if the group needs one."""
+    device = "cpu" if "cpu" in dist.get_backend_config(group) else near or "cuda"
+    total = torch.tensor(value, dtype=torch.float64, device=device)
+    dist.all_reduce(total, group=group)
+    return total.item()
