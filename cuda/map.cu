@@ -19,9 +19,11 @@ HO_DEVICE float evaluate(const ho_map &map, float a, float b, uint32_t index) {
         return vf_cast(map.cast, a, index);
     }
     bool doubtful;
-    float result = vf_logaddexp(map.formats[0], a, b, map.kind == HO_LOGADDEXP2, &doubtful);
+    const bool base2 = map.kind == HO_LOGADDEXP2;
+    const float correction = vf_logaddexp_correction(vf_logaddexp_term(a, b, base2), base2);
+    float result = vf_logaddexp_result(map.formats[0], a, b, correction, base2, &doubtful);
     if (map.formats[0] != HO_F32 && HO_UNLIKELY(doubtful)) {
-        result = ho_logaddexp_wide(a, b, map.kind == HO_LOGADDEXP2);
+        result = ho_logaddexp_wide(a, b, base2);
     }
     return vf_round_nearest(map.formats[0], result);
 }

@@ -50,6 +50,14 @@ HO_DEVICE void step_pack(const ho_step_item &item, ho_step_form form, int64_t fi
     }
 }
 
+HO_DEVICE void step_element(const ho_step_item &item, ho_step_form form, char *const data[HO_SLOTS],
+                            int64_t element, uint32_t index) {
+    float x[HO_SLOTS];
+    vf_load_slots(form, ~0u, data, element, x);
+    vf_step(form, item.scalars, x, item.first_index + index);
+    vf_store_slots(form, HO_STEP_WRITES, data, element, x);
+}
+
 /* Contiguous arrays that are aligned to vectors. */
 template <int N> HO_DEVICE void step_dense(const ho_step_item &item, ho_step_form form) {
     const int64_t first = piece_number(blockIdx.x - item.first_block, 1, 0) * N, count = item.count;
@@ -59,7 +67,7 @@ template <int N> HO_DEVICE void step_dense(const ho_step_item &item, ho_step_for
     }
     HO_ROLLED
     for (int64_t at = first; at < count; at++) {
-        vf_step_at(form, item.scalars, item.data, at, item.first_index + (uint32_t)at);
+        step_element(item, form, item.data, at, (uint32_t)at);
     }
 }
 
@@ -91,8 +99,7 @@ HO_KERNEL(ho_step_strided, ho_step_launch, 3) {
             for (int slot = 0; slot < HO_SLOTS; slot++) {
                 at[slot] = item.data[slot] ? item.data[slot] + offsets[slot] : nullptr;
             }
-            vf_step_at(item.form, item.scalars, at, 0,
-                       item.first_index + (uint32_t)offsets[HO_SLOTS]);
+            step_element(item, item.form, at, 0, (uint32_t)offsets[HO_SLOTS]);
         }
     }
 }

@@ -4,21 +4,30 @@
 
 #include "core/elementary.h"
 
+/* The formula has three stages. Together they are too long a chain of dependent operations for a
+ * CPU to overlap, so its kernel runs each over a block. */
+HO_INLINE vf vf_logaddexp_term(vf a, vf b, bool base2) {
+    const vf gap = vf_neg(vf_abs(vf_sub(a, b)));
+    return base2 ? vf_exp2_nonpositive(gap) : vf_exp_nonpositive(gap);
+}
+
+HO_INLINE vf vf_logaddexp_correction(vf term, bool base2) {
+    return base2 ? vf_mul(vf_log1p_unit(term), vf_set((float)HO_LOG2E)) : vf_log1p_unit(term);
+}
+
 /* The result in float32. `doubtful` marks the lanes where rounding that to bfloat16 might not give
  * the exact result's rounding, or where float16 might be off by more than 1 ulp; ho_logaddexp_wide
  * settles those. */
-HO_INLINE vf vf_logaddexp(ho_format format, vf a, vf b, bool base2, vm *doubtful) {
-    const vf gap = vf_neg(vf_abs(vf_sub(a, b)));
-    const vf approximation =
-        base2 ? vf_mul(vf_log1p_unit(vf_exp2_nonpositive(gap)), vf_set((float)HO_LOG2E))
-              : vf_log1p_unit(vf_exp_nonpositive(gap));
+HO_INLINE vf vf_logaddexp_result(ho_format format, vf a, vf b, vf approximation, bool base2,
+                                 vm *doubtful) {
     /* Equal infinities have no gap, and need this too. */
     const vf correction = vf_select(vf_eq(a, b), vf_set(base2 ? 1 : (float)HO_LN2), approximation);
     const vf result = vf_add(vf_max(a, b), correction);
 
-    /* The correction's relative error is under 2^-21 from the polynomials, plus 2^-24 |gap| from
+    /* The correction's relative error is under 2^-21 from the polynomials, plus 2^-24 |a - b| from
      * the subtraction. Doubling that covers the rounding of the last addition. */
-    const vf error = vf_mul(correction, vf_fma(gap, vf_set(-0x1p-23f), vf_set(0x1p-20f)));
+    const vf error =
+        vf_mul(correction, vf_fma(vf_abs(vf_sub(a, b)), vf_set(0x1p-23f), vf_set(0x1p-20f)));
     const vf tie = vf_from_bits(vu_or(vu_and(vf_bits(result), vu_set(0xffff0000)), vu_set(0x8000)));
     /* Half an ulp of float16 is at least 2^-12 of the value: only cancellation loses that much. */
     *doubtful = format == HO_F16 ? vf_lt(vf_mul(vf_abs(result), vf_set(0x1p-12f)), error)

@@ -10,6 +10,13 @@
 /* The arrays of one parameter. */
 enum { HO_PARAM, HO_GRAD, HO_MOMENTUM, HO_SQUARES, HO_MAX_SQUARES, HO_REMAINDER, HO_SLOTS };
 
+/* The slots that a step writes, as bits. */
+enum {
+    HO_MOMENT_SLOTS = 1 << HO_MOMENTUM | 1 << HO_SQUARES | 1 << HO_MAX_SQUARES,
+    HO_PARAM_SLOTS = 1 << HO_PARAM | 1 << HO_REMAINDER,
+    HO_STEP_WRITES = HO_MOMENT_SLOTS | HO_PARAM_SLOTS
+};
+
 /* What decides the shape of the code. Kernels pass constants for the common cases. */
 typedef struct {
     ho_format formats[HO_SLOTS]; /* HO_ABSENT for an array that is not given */
@@ -67,15 +74,18 @@ HO_INLINE vf vf_round_state(ho_step_form form, int slot, vf x, vu draw) {
                            : vf_round_nearest(form.formats[slot], x);
 }
 
-/* x holds what vf_load_as gives for each slot, and receives what vf_store_rounded takes. The update
- * uses the moments before they are rounded. */
-HO_INLINE void vf_step(ho_step_form form, ho_step_scalars s, vf x[HO_SLOTS], vu index) {
-    const bool has_remainder = form.formats[HO_REMAINDER] != HO_ABSENT;
-    const vu random = vu_random(s.key, index);
-    vf param = has_remainder ? vf_join_master(x[HO_PARAM], x[HO_REMAINDER]) : x[HO_PARAM];
+HO_INLINE vf vf_master(ho_step_form form, const vf x[HO_SLOTS]) {
+    return form.formats[HO_REMAINDER] == HO_ABSENT ? x[HO_PARAM]
+                                                   : vf_join_master(x[HO_PARAM], x[HO_REMAINDER]);
+}
+
+/* A step has two halves. In each, x holds what vf_load_as gives for each slot, and receives what
+ * vf_store_rounded takes. The first updates the moments, and returns the parameter's direction from
+ * their values before rounding. */
+HO_INLINE vf vf_step_moments(ho_step_form form, ho_step_scalars s, vf x[HO_SLOTS], vu random) {
     vf grad = vf_mul(x[HO_GRAD], vf_set(s.grad_scale));
     if (s.grad_decay != 0) {
-        grad = vf_fma(param, vf_set(s.grad_decay), grad);
+        grad = vf_fma(vf_master(form, x), vf_set(s.grad_decay), grad);
     }
 
     vf direction = grad;
@@ -93,10 +103,14 @@ HO_INLINE void vf_step(ho_step_form form, ho_step_scalars s, vf x[HO_SLOTS], vu 
         x[HO_MAX_SQUARES] = vf_round_state(form, HO_MAX_SQUARES, squares, vu_third_draw(random));
     }
 
-    const vf denominator = vf_fma(vf_sqrt(squares), vf_set(s.root_scale), vf_set(s.eps));
-    param = vf_fma(vf_div(direction, denominator), vf_set(s.step_size),
-                   vf_mul(param, vf_set(s.param_scale)));
-    if (has_remainder) {
+    return vf_div(direction, vf_fma(vf_sqrt(squares), vf_set(s.root_scale), vf_set(s.eps)));
+}
+
+HO_INLINE void vf_step_param(ho_step_form form, ho_step_scalars s, vf x[HO_SLOTS], vu random,
+                             vf direction) {
+    const vf param =
+        vf_fma(direction, vf_set(s.step_size), vf_mul(vf_master(form, x), vf_set(s.param_scale)));
+    if (form.formats[HO_REMAINDER] != HO_ABSENT) {
         const vu master = vf_carry_to_bf16(param, vu_set(0));
         x[HO_PARAM] = vf_from_bits(vu_add(master, vu_set(0x8000)));
         x[HO_REMAINDER] = vf_from_bits(vu_shl(master, 16));
@@ -105,22 +119,29 @@ HO_INLINE void vf_step(ho_step_form form, ho_step_scalars s, vf x[HO_SLOTS], vu 
     }
 }
 
-/* Steps the HO_LANES elements at byte offset `element * size` of each array. */
-HO_INLINE void vf_step_at(ho_step_form form, ho_step_scalars s, char *const data[HO_SLOTS],
-                          int64_t element, vu index) {
-    vf x[HO_SLOTS];
+HO_INLINE void vf_step(ho_step_form form, ho_step_scalars s, vf x[HO_SLOTS], vu index) {
+    const vu random = vu_random(s.key, index);
+    vf_step_param(form, s, x, random, vf_step_moments(form, s, x, random));
+}
+
+/* Load and store the HO_LANES elements from `element` of contiguous arrays. */
+HO_INLINE void vf_load_slots(ho_step_form form, unsigned slots, char *const data[HO_SLOTS],
+                             int64_t element, vf x[HO_SLOTS]) {
     HO_UNROLL
     for (int slot = 0; slot < HO_SLOTS; slot++) {
         const ho_format format = form.formats[slot];
-        x[slot] = format == HO_ABSENT
-                      ? vf_set(0)
-                      : vf_load_as(format, data[slot] + element * ho_format_size(format));
+        const bool wanted = format != HO_ABSENT && (slots >> slot & 1);
+        x[slot] =
+            wanted ? vf_load_as(format, data[slot] + element * ho_format_size(format)) : vf_set(0);
     }
-    vf_step(form, s, x, index);
+}
+
+HO_INLINE void vf_store_slots(ho_step_form form, unsigned slots, char *const data[HO_SLOTS],
+                              int64_t element, const vf x[HO_SLOTS]) {
     HO_UNROLL
     for (int slot = 0; slot < HO_SLOTS; slot++) {
         const ho_format format = form.formats[slot];
-        if (format != HO_ABSENT && slot != HO_GRAD) {
+        if (format != HO_ABSENT && (slots >> slot & 1)) {
             vf_store_rounded(format, data[slot] + element * ho_format_size(format), x[slot]);
         }
     }

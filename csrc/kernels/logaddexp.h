@@ -6,56 +6,67 @@
 #include "core/rounding.h"
 #include "kernels/table.h"
 
-HO_COLD vf settle_logaddexp(vf a, vf b, vf result, uint32_t doubtful, bool base2) {
+HO_COLD vf settle_logaddexp(ho_format format, vf a, vf b, vf result, uint32_t doubtful,
+                            bool base2) {
     float as[HO_LANES], bs[HO_LANES], results[HO_LANES];
     vf_store(as, a);
     vf_store(bs, b);
     vf_store(results, result);
     for (int lane = 0; lane < HO_LANES; lane++) {
         if (doubtful >> lane & 1) {
-            results[lane] = ho_logaddexp_wide(as[lane], bs[lane], base2);
+            const float wide = ho_logaddexp_wide(as[lane], bs[lane], base2);
+            results[lane] = format == HO_BF16 ? ho_bf16_to_f32(ho_bf16_from_f32(wide)) : wide;
         }
     }
     return vf_load(results);
 }
 
-/* The formula is one long chain of dependent operations, so several vectors go through together. */
-enum { LOGADDEXP_VECTORS = HO_LANES == 1 ? 1 : 4, LOGADDEXP_STEP = LOGADDEXP_VECTORS * HO_LANES };
+enum { LOGADDEXP_BLOCK = 512 };
+
+HO_INLINE void logaddexp_block(ho_format format, bool base2, const char *a, const char *b,
+                               char *out, int64_t count) {
+    const int64_t size = ho_format_size(format);
+    vf staged[LOGADDEXP_BLOCK / HO_LANES];
+    for (int64_t i = 0, v = 0; i < count; i += HO_LANES, v++) {
+        staged[v] = vf_logaddexp_term(vf_load_as(format, a + i * size),
+                                      vf_load_as(format, b + i * size), base2);
+    }
+    for (int64_t i = 0, v = 0; i < count; i += HO_LANES, v++) {
+        staged[v] = vf_logaddexp_correction(staged[v], base2);
+    }
+    for (int64_t i = 0, v = 0; i < count; i += HO_LANES, v++) {
+        const vf x = vf_load_as(format, a + i * size), y = vf_load_as(format, b + i * size);
+        vm doubtful;
+        vf result = vf_logaddexp_result(format, x, y, staged[v], base2, &doubtful);
+        if (format != HO_F32 && HO_UNLIKELY(vm_bits(doubtful))) {
+            result = settle_logaddexp(format, x, y, result, vm_bits(doubtful), base2);
+        }
+        if (format == HO_BF16) {
+            /* No result is a tie any more, and a NaN made from bfloat16 has no low bits to carry.
+             */
+            vu_store_high(out + i * size, vu_add(vf_bits(result), vu_set(0x8000)));
+        } else {
+            vf_store_as(format, out + i * size, result);
+        }
+    }
+}
 
 HO_INLINE void logaddexp_array(ho_format format, bool base2, ho_binary_kernel self, const char *a,
                                const char *b, char *out, int64_t count) {
-    const int64_t size = ho_format_size(format), vector = size * HO_LANES;
-    for (; count >= LOGADDEXP_STEP; count -= LOGADDEXP_STEP) {
-        vf results[LOGADDEXP_VECTORS];
-        vm doubtful[LOGADDEXP_VECTORS];
-        uint32_t any_doubt = 0;
-        HO_UNROLL
-        for (int v = 0; v < LOGADDEXP_VECTORS; v++) {
-            results[v] = vf_logaddexp(format, vf_load_as(format, a + v * vector),
-                                      vf_load_as(format, b + v * vector), base2, &doubtful[v]);
-            any_doubt |= vm_bits(doubtful[v]);
-        }
-        if (format != HO_F32 && HO_UNLIKELY(any_doubt)) {
-            HO_UNROLL
-            for (int v = 0; v < LOGADDEXP_VECTORS; v++) {
-                results[v] = settle_logaddexp(vf_load_as(format, a + v * vector),
-                                              vf_load_as(format, b + v * vector), results[v],
-                                              vm_bits(doubtful[v]), base2);
-            }
-        }
-        HO_UNROLL
-        for (int v = 0; v < LOGADDEXP_VECTORS; v++) {
-            vf_store_as(format, out + v * vector, results[v]);
-        }
-        a += LOGADDEXP_STEP * size;
-        b += LOGADDEXP_STEP * size;
-        out += LOGADDEXP_STEP * size;
+    const int64_t size = ho_format_size(format);
+    while (count >= HO_LANES) {
+        const int64_t block = ho_min(count - count % HO_LANES, LOGADDEXP_BLOCK);
+        logaddexp_block(format, base2, a, b, out, block);
+        a += block * size;
+        b += block * size;
+        out += block * size;
+        count -= block;
     }
     if (count > 0) {
-        float padded[2][LOGADDEXP_STEP] = {{0}};
+        float padded[2][HO_LANES] = {{0}};
         memcpy(padded[0], a, (size_t)(count * size));
         memcpy(padded[1], b, (size_t)(count * size));
-        self(padded[0], padded[1], padded[0], LOGADDEXP_STEP);
+        self(padded[0], padded[1], padded[0], HO_LANES);
         memcpy(out, padded[0], (size_t)(count * size));
     }
 }

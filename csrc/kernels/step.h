@@ -4,10 +4,30 @@
 
 #include "kernels/block.h"
 
-/* The arguments are copies, which the stores cannot alias. */
+/* Few enough elements for the prefetchers to see all the arrays as streams. */
+enum { STEP_PIECE = 128 };
+
+/* The whole step is too long a chain of dependent operations for a CPU to overlap, so each part
+ * runs over a piece. The arguments are copies, which the stores cannot alias. */
 HO_INLINE void step_elements(ho_step_form form, ho_step_scalars scalars, ho_block block) {
-    for (int64_t i = 0; i < block.count; i += HO_LANES) {
-        vf_step_at(form, scalars, block.data, i, block_indices(&block, i));
+    vu random[STEP_PIECE / HO_LANES];
+    vf directions[STEP_PIECE / HO_LANES], x[HO_SLOTS];
+    for (int64_t start = 0; start < block.count; start += STEP_PIECE) {
+        const int64_t end = ho_min(start + STEP_PIECE, block.count);
+        for (int64_t i = start, v = 0; i < end; i += HO_LANES, v++) {
+            random[v] =
+                form.stochastic ? vu_random(scalars.key, block_indices(&block, i)) : vu_set(0);
+        }
+        for (int64_t i = start, v = 0; i < end; i += HO_LANES, v++) {
+            vf_load_slots(form, ~0u, block.data, i, x);
+            directions[v] = vf_step_moments(form, scalars, x, random[v]);
+            vf_store_slots(form, HO_MOMENT_SLOTS, block.data, i, x);
+        }
+        for (int64_t i = start, v = 0; i < end; i += HO_LANES, v++) {
+            vf_load_slots(form, HO_PARAM_SLOTS, block.data, i, x);
+            vf_step_param(form, scalars, x, random[v], directions[v]);
+            vf_store_slots(form, HO_PARAM_SLOTS, block.data, i, x);
+        }
     }
 }
 

@@ -13,9 +13,6 @@ typedef struct {
 /* All but the random key. `step` counts from 1. */
 ho_step_scalars ho_make_step_scalars(const ho_hyperparameters *hyper, int64_t step);
 
-/* The slots that a step writes, as bits. */
-enum { HO_STEP_WRITES = ((1 << HO_SLOTS) - 1) & ~(1 << HO_GRAD) };
-
 /* One parameter, which is not empty. */
 typedef struct {
     ho_array arrays[HO_SLOTS];
