@@ -42,6 +42,19 @@ def test_reductions(backend, dtype, layout):
 
 
 @each_dtype
+@pytest.mark.parametrize("layout", ["long rows", "rows", "columns"])
+def test_softmax(backend, dtype, layout):
+    view, axis = LAYOUTS[layout]
+    x = view(sample(backend, dtype))
+    for name in "softmax", "log_softmax":
+        actual, expected = (getattr(module, name)(x, axis) for module in (backend, halfops))
+        if dtype == np.float32:
+            np.testing.assert_allclose(actual, expected, rtol=2e-5, err_msg=name)
+        else:
+            halfops.testing.assert_max_ulp(actual, expected, 2)  # Each is within one.
+
+
+@each_dtype
 @pytest.mark.parametrize("layout", ["whole", "rows", "strided"])
 def test_elementwise(backend, dtype, layout):
     a, b = (LAYOUTS[layout][0](sample(backend, dtype, seed)) for seed in (0, 1))

@@ -64,7 +64,17 @@ static int read_dtype(ho_operand *operand, PyObject *typestr) {
             operand->array.format = (ho_format)format;
         }
     }
-    PyOS_snprintf(operand->dtype, sizeof operand->dtype, "%s", text);
+    /* For the message that refuses it: NumPy's name for the type, where it has one. */
+    PyArray_Descr *descr = NULL;
+    if (operand->array.format == HO_ABSENT) {
+        PyObject *name =
+            PyArray_DescrConverter(typestr, &descr) ? PyObject_Str((PyObject *)descr) : NULL;
+        const char *readable = name ? PyUnicode_AsUTF8(name) : NULL;
+        PyOS_snprintf(operand->dtype, sizeof operand->dtype, "%s", readable ? readable : text);
+        PyErr_Clear();
+        Py_XDECREF(name);
+    }
+    Py_XDECREF(descr);
     return 0;
 }
 
