@@ -24,6 +24,8 @@ _LATER_OPTIONS = ("amsgrad", "maximize", "decoupled_weight_decay")
 # Without DLPack's C interface, a tensor that requires a gradient cannot be exported.
 _MUST_DETACH = not hasattr(Tensor, "__dlpack_c_exchange_api__")
 
+_Place = tuple[torch.device, _torch_shards.Sharding | None]
+
 
 @dataclass
 class _Batch:
@@ -150,7 +152,9 @@ class _Optimizer(torch.optim.Optimizer):
         for group in self.param_groups:
             self._forget_shard_group(group)
             options = self._checked(group)
-            batches: dict[object, _Batch] = {}
+            batches: dict[_Place, _Batch] = {}
+            place: _Place
+            last_place = None
             for position, param in enumerate(group["params"], first):
                 grad = param.grad
                 if grad is None:
@@ -160,12 +164,15 @@ class _Optimizer(torch.optim.Optimizer):
                         f"{self._label(position, 'grad')} is sparse ({grad.layout}); it must be "
                         "dense. Use sparse=False, or give this parameter to torch.optim.SparseAdam"
                     )
-                sharding = None
                 if type(grad) is not Tensor and _torch_shards.is_dtensor(param):
-                    sharding = _torch_shards.Sharding.of(param)
+                    place = param.device, _torch_shards.Sharding.of(param)
                     grad = _torch_shards.local_gradient(param, grad)
-                place = param.device, sharding
-                batch = batches.get(place) or batches.setdefault(place, _Batch(options, *place))
+                else:
+                    place = param.device, None
+                # Neighbours are nearly always in one place, and comparing is cheaper than hashing.
+                if place != last_place:
+                    batch = batches.setdefault(place, _Batch(options, *place))
+                    last_place = place
                 batch.params.append(param)
                 batch.grads.append(grad.detach() if _MUST_DETACH else grad)
                 batch.positions.append(position)
@@ -180,7 +187,7 @@ class _Optimizer(torch.optim.Optimizer):
 
     def _squared_norm(self, batches: list[_Batch]) -> float:
         """Sum over all shards. A rank of `shard_group` takes part even if it has no gradient."""
-        places: dict[tuple[torch.device, Any], tuple[list[Any], list[int]]] = {}
+        places: dict[_Place, tuple[list[Any], list[int]]] = {}
         for batch in batches:
             grads, positions = places.setdefault((batch.device, batch.sharding), ([], []))
             grads += batch.grads
