@@ -64,4 +64,4 @@ def sum_over(group: Any, value: float, near: torch.device | None) -> float:
     device = "cpu" if "cpu" in dist.get_backend_config(group) else near or "cuda"
     total = torch.tensor(value, dtype=torch.float64, device=device)
     dist.all_reduce(total, group=group)
-    return total.item()
+    return float(total)

@@ -128,7 +128,7 @@ class _Optimizer:
             for key in grads:
                 if key not in self._params:
                     raise ValueError(f"grads has the key {key!r}; each must be a key of params")
-            keys = [key for key in self._params if grads.get(key) is not None]
+            keys = [key for key in self._params if key in grads and grads[key] is not None]
         elif len(grads) != len(self._params):
             raise ValueError(
                 f"grads has length {len(grads)}; it must have the length of params, "

@@ -59,7 +59,7 @@ class _Optimizer(torch.optim.Optimizer):
         super().__init__(params, options)
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_shard_group": self._shard_group}
+        return {**super().__getstate__(), "_shard_group": self._shard_group}
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if isinstance(param_group, dict):
@@ -132,7 +132,7 @@ class _Optimizer(torch.optim.Optimizer):
         dtype = _optimizers.dtype_name(param.dtype)
         return self._algorithm.array_dtypes(options, dtype, lambda: self._label(position))
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @torch.compiler.disable
     def _update(self, unscale: float) -> None:
         batches = list(self._batches())
         norm = 0.0

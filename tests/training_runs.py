@@ -3,6 +3,7 @@ interface. A test hands over NumPy arrays, and gets NumPy arrays back."""
 
 import importlib
 import io
+import warnings
 
 import numpy as np
 import pytest
@@ -160,8 +161,13 @@ def available(run_type):
     """Returns the type, or skips the test. torch cannot run on the emulator."""
     if run_type in (DeviceRun, TorchCudaRun):
         require_cuda()
-    if run_type is TorchCudaRun and CUDA_MODE != "real":
-        pytest.skip("needs HALFOPS_TEST_CUDA=real")
+    if run_type is TorchCudaRun:
+        if CUDA_MODE != "real":
+            pytest.skip("needs HALFOPS_TEST_CUDA=real")
+        # What a CUDA build of torch imports for its optimizers may be deprecated.
+        with warnings.catch_warnings(action="ignore"):
+            torch = peer("torch")
+            torch.optim.SGD([torch.ones(1, device="cuda")])
     return run_type
 
 
