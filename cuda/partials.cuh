@@ -137,15 +137,15 @@ HO_DEVICE Role find_role(int along_bits, unsigned tiles, bool by_columns) {
 /* Moves only the fields that the accumulation uses. */
 template <ho_accumulation A> HO_DEVICE ho_partial exchange(ho_partial partial, int distance) {
     const unsigned everyone = 0xffffffff;
-    if constexpr (A < HO_EXTREME) {
+    if (ho_uses_sum(A)) {
         partial.sum = __shfl_xor_sync(everyone, partial.sum, distance);
     } else {
         partial.key = __shfl_xor_sync(everyone, (int)partial.key, distance);
     }
-    if constexpr (A == HO_VARIANCE || A == HO_LOGSUMEXP) {
+    if (ho_uses_center(A)) {
         partial.center = __shfl_xor_sync(everyone, partial.center, distance);
     }
-    if constexpr (A == HO_VARIANCE || A == HO_ARG_EXTREME) {
+    if (ho_uses_count(A)) {
         partial.count = __shfl_xor_sync(everyone, (long long)partial.count, distance);
     }
     return partial;

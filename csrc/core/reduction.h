@@ -38,6 +38,11 @@ typedef struct {
     int32_t key;   /* of the extreme */
 } ho_partial;
 
+/* An accumulation uses either the sum or the key. */
+HO_INLINE bool ho_uses_sum(ho_accumulation a) { return a < HO_EXTREME; }
+HO_INLINE bool ho_uses_center(ho_accumulation a) { return a == HO_VARIANCE || a == HO_LOGSUMEXP; }
+HO_INLINE bool ho_uses_count(ho_accumulation a) { return a == HO_VARIANCE || a == HO_ARG_EXTREME; }
+
 /* Keys are signed integers in the order of the floats: -inf at INT32_MIN, -0 below +0, and every
  * NaN above +inf, because the negative ones wrap around. Where an index is kept, all NaNs must
  * tie, and are clamped to HO_KEY_NAN. */
@@ -47,8 +52,8 @@ HO_INLINE int32_t ho_clamp_key(int32_t key) { return key < HO_KEY_NAN ? key : HO
 
 HO_INLINE float ho_key_value(int32_t key) {
     const uint32_t ordered = (uint32_t)key + HO_KEY_OFFSET;
-    return key >= HO_KEY_NAN ? NAN
-                             : ho_f32_from_bits(ordered >> 31 ? ordered ^ 0x7fffffff : ordered);
+    const uint32_t bits = ordered ^ (0 - (ordered >> 31)) >> 1;
+    return ho_f32_from_bits(key >= HO_KEY_NAN ? 0x7fc00000 : bits);
 }
 
 #if defined(HO_LANES)

@@ -8,7 +8,9 @@
 
 enum { FOLD_VECTORS = HO_ROW_PARTS / HO_LANES, FOLD_TAIL_VECTORS = HO_PANEL_MIN / HO_LANES };
 /* Rows of a column panel that are read together: few enough for the hardware to prefetch. */
-enum { FOLD_STREAMS = 8 };
+enum { FOLD_STREAMS = 8, FOLD_NARROW_BYTES = 256 };
+/* Vectors of columns that are summed together, to hide the latency of an addition. */
+enum { FOLD_SIDE_BY_SIDE = 8 };
 
 HO_INLINE bool fold_is_sum(ho_fold fold) { return fold < HO_FOLD_KEY; }
 HO_INLINE bool fold_is_find(ho_fold fold) { return fold >= HO_FOLD_FIND; }
@@ -109,23 +111,34 @@ HO_INLINE void fold_rows(ho_fold fold, ho_format format, ho_panel panel, const h
     }
 }
 
-/* Adds `rows` rows, from row `top`, to every column. The last vector is moved back to end with the
- * panel. */
-HO_INLINE void fold_band(ho_fold fold, ho_format format, ho_panel panel, int top, int rows,
-                         const ho_word *centers, const float *scales, ho_word *out) {
-    for (int j = 0; j < panel.count; j += HO_LANES) {
-        const int first = (int)ho_min(j, panel.count - HO_LANES);
-        const char *at = panel.data + top * panel.stride + (int64_t)first * ho_format_size(format);
-        const vu center = fold_has_center(fold) ? vu_load(centers + first) : vu_set(0);
-        const vf scale = fold_has_scale(fold) ? vf_load(scales + first) : vf_set(1);
-        const vu before = vu_load(out + first);
-        vu so_far = before;
-        for (int i = 0; i < rows; i++) {
-            const vf x = vf_load_as(format, at + i * panel.stride);
-            so_far = fold_step(fold, so_far, x, vu_set((uint32_t)(top + i)), center, scale);
+/* Adds rows `top` to `bottom` to the columns of a few vectors, from column `first`. Those before
+ * column `unseen` have had them already. */
+HO_INLINE void fold_patch(ho_fold fold, ho_format format, ho_panel panel, int top, int bottom,
+                          int first, int unseen, int vectors, const ho_word *centers,
+                          const float *scales, ho_word *out) {
+    const int64_t size = ho_format_size(format);
+    vu so_far[FOLD_SIDE_BY_SIDE];
+    HO_UNROLL
+    for (int v = 0; v < vectors; v++) {
+        so_far[v] = vu_load(out + first + (ptrdiff_t)v * HO_LANES);
+    }
+    const char *row = panel.data + top * panel.stride;
+    for (int i = top; i < bottom; i++) {
+        HO_UNROLL
+        for (int v = 0; v < vectors; v++) {
+            const int64_t j = first + v * HO_LANES;
+            const vu center = fold_has_center(fold) ? vu_load(centers + j) : vu_set(0);
+            const vf scale = fold_has_scale(fold) ? vf_load(scales + j) : vf_set(1);
+            const vf x = vf_load_as(format, row + (i - top) * panel.stride + j * size);
+            so_far[v] = fold_step(fold, so_far[v], x, vu_set((uint32_t)i), center, scale);
         }
-        vu_store(out + first,
-                 first == j ? so_far : vu_select(fold_unseen(first, j), so_far, before));
+    }
+    if (first != unseen) {
+        so_far[0] = vu_select(fold_unseen(first, unseen), so_far[0], vu_load(out + first));
+    }
+    HO_UNROLL
+    for (int v = 0; v < vectors; v++) {
+        vu_store(out + first + (ptrdiff_t)v * HO_LANES, so_far[v]);
     }
 }
 
@@ -134,12 +147,21 @@ HO_INLINE void fold_columns(ho_fold fold, ho_format format, ho_panel panel, cons
     for (int j = 0; j < panel.count; j++) {
         out[j].integer = (int32_t)vu_first(fold_start(fold));
     }
-    int top = 0;
-    for (; HO_LANES > 1 && top + FOLD_STREAMS <= panel.length; top += FOLD_STREAMS) {
-        fold_band(fold, format, panel, top, FOLD_STREAMS, centers, scales, out);
-    }
-    for (; top < panel.length; top++) {
-        fold_band(fold, format, panel, top, 1, centers, scales, out);
+    /* Rows that follow one another closely are a single stream. */
+    const int band = ho_abs(panel.stride) <= FOLD_NARROW_BYTES ? panel.length : FOLD_STREAMS;
+    const int vectors = fold == HO_FOLD_SUM ? FOLD_SIDE_BY_SIDE : FOLD_SIDE_BY_SIDE / 2,
+              wide = vectors * HO_LANES;
+    for (int top = 0; top < panel.length; top += band) {
+        const int bottom = (int)ho_min(top + band, panel.length);
+        int j = 0;
+        for (; j + wide <= panel.count; j += wide) {
+            fold_patch(fold, format, panel, top, bottom, j, j, vectors, centers, scales, out);
+        }
+        /* The last vector is moved back to end with the panel. */
+        for (; j < panel.count; j += HO_LANES) {
+            const int first = (int)ho_min(j, panel.count - HO_LANES);
+            fold_patch(fold, format, panel, top, bottom, first, j, 1, centers, scales, out);
+        }
     }
 }
 

@@ -12,7 +12,7 @@
  */
 enum { TILE = HO_MAX_ROW };
 /* Elements that a task should have at least. */
-enum { TASK = 1 << 14 };
+enum { TASK = 1 << 15 };
 /* Segments bring a partial for each output: these keep that memory small and bounded. */
 enum { MAX_TASKS = 1024, MAX_PARTIALS = 1 << 16, MIN_SEGMENT = 512 };
 
@@ -45,14 +45,14 @@ static void choose_panels(reduce_job *job) {
 
     if (job->by_columns) {
         job->panel_length = ho_min(job->element_run, job->in_place ? HO_MAX_TERMS : 32);
-        job->group_size = job->in_place ? HO_MAX_PANEL_COUNT : TILE / job->panel_length;
+        job->group_size = job->in_place ? HO_MAX_GROUP : TILE / job->panel_length;
     } else {
         /* Narrow columns are gathered together, while their cache lines are at hand. */
         const int64_t together = plan->by_columns ? plan->outputs : 1;
         job->panel_length = ho_min(job->element_run, job->in_place ? TILE : TILE / together);
         job->group_size = TILE / job->panel_length;
     }
-    job->group_size = ho_min(job->group_size, HO_MAX_PANEL_COUNT);
+    job->group_size = ho_min(job->group_size, HO_MAX_GROUP);
     job->groups_per_run = ho_ceil_div(job->output_run, job->group_size);
     /* Even groups, so that the last is not a sliver. */
     job->group_size =
@@ -74,7 +74,7 @@ static void choose_segments(reduce_job *job) {
 }
 
 /* Reads the box where it lies if it can, and through a buffer if not. */
-static void summarize_box(const reduce_job *job, ho_box box, bool fresh, ho_partial *partials) {
+static void summarize_box(const reduce_job *job, ho_box box, bool fresh, ho_partials *partials) {
     const ho_reduce_plan *plan = job->plan;
     ho_panel panel = {
         .length = (int)box.length, .count = (int)box.count, .by_columns = job->by_columns};
@@ -111,18 +111,21 @@ static unsigned reduce_task(void *context, int64_t task) {
                   ho_min(job->group_size, job->output_run - within_run), start, 0};
 
     /* A narrow panel is padded with columns of zeros, which have partials too. */
-    ho_partial partials[HO_MAX_PANEL_COUNT];
-    memset(partials, 0, HO_PANEL_MIN * sizeof *partials);
+    ho_partials partials;
+    for (int j = 0; j < HO_PANEL_MIN; j++) {
+        ho_set_partial(plan->how.accumulation, &partials, j, (ho_partial){0});
+    }
     for (; box.element < end; box.element += box.length) {
         box.length = ho_min(ho_min(job->panel_length, end - box.element),
                             job->element_run - box.element % job->element_run);
-        summarize_box(job, box, box.element == start, partials);
+        summarize_box(job, box, box.element == start, &partials);
     }
-    if (job->partials) {
-        memcpy(job->partials + segment * plan->outputs + box.output, partials,
-               (size_t)box.count * sizeof *partials);
-    } else {
-        ho_write_results(plan, box.output, partials, box.count);
+    if (!job->partials) {
+        ho_write_group(plan, box.output, &partials, box.count);
+    }
+    for (int64_t j = 0; job->partials && j < box.count; j++) {
+        job->partials[segment * plan->outputs + box.output + j] =
+            ho_get_partial(plan->how.accumulation, &partials, j);
     }
     return 0;
 }

@@ -5,6 +5,7 @@
 #include "core/reduction.h"
 #include "kernels/block.h"
 #include "ops/array.h"
+#include "ops/partials.h"
 
 /* Element i of output j is at ho_offset(kept, j) + ho_offset(reduced, i) from the input's `data`,
  * and its result goes to element j of `out`. Points into itself: do not copy. */
@@ -32,7 +33,8 @@ typedef struct {
 void ho_gather_box(char *buffer, const ho_reduce_plan *plan, ho_box box, bool by_columns,
                    int64_t pitch);
 
-/* Finishes `count` partials and writes them to the outputs from `first`. */
+/* Finishes `count` partials and writes them to the outputs from `first`. The group is used up. */
+void ho_write_group(const ho_reduce_plan *plan, int64_t first, ho_partials *group, int64_t count);
 void ho_write_results(const ho_reduce_plan *plan, int64_t first, const ho_partial *partials,
                       int64_t count);
 

@@ -1,6 +1,8 @@
 /* The part of ops/reduce.h that does not depend on where the elements are folded. */
 #include "ops/reduce.h"
 
+#include "runtime/dispatch.h"
+
 static void append(ho_dims *dims, int64_t length, int64_t in_stride, int64_t out_stride) {
     dims->shape[dims->ndim] = length;
     dims->strides[0][dims->ndim] = in_stride;
@@ -54,26 +56,56 @@ void ho_gather_box(char *buffer, const ho_reduce_plan *plan, ho_box box, bool by
     }
 }
 
-HO_INLINE void finish_all(ho_accumulation accumulation, ho_reduction how,
-                          const ho_partial *partials, int64_t count, char *to) {
+/* Replaces each sum with the result. */
+HO_INLINE void finish_each(ho_accumulation accumulation, ho_reduction how, ho_partials *group,
+                           int64_t count) {
     for (int64_t j = 0; j < count; j++) {
-        ho_finish(accumulation, how, partials[j], to + j * ho_format_size(how.out));
+        group->sum[j] = ho_result(accumulation, how, ho_get_partial(accumulation, group, j));
     }
+}
+
+void ho_write_group(const ho_reduce_plan *plan, int64_t first, ho_partials *group, int64_t count) {
+    const ho_reduction how = plan->how;
+    switch (how.accumulation) {
+    case HO_ARG_EXTREME: ho_scatter(&plan->out, first, group->count, count); return;
+    case HO_EXTREME: finish_each(HO_EXTREME, how, group, count); break;
+    case HO_LOGSUMEXP: finish_each(HO_LOGSUMEXP, how, group, count); break;
+    default: finish_each(HO_SUM, how, group, count);
+    }
+    float narrow[HO_MAX_GROUP];
+    uint16_t halves[HO_MAX_GROUP];
+    if (how.out == HO_F32 || (how.accumulation == HO_EXTREME && how.out == how.in)) {
+        for (int64_t j = 0; j < count; j++) {
+            narrow[j] = (float)group->sum[j];
+        }
+        if (how.out != HO_F32) {
+            /* An extreme is exact in float32, and the vector kernel can take it from there. */
+            const int64_t padded = ho_round_up(count, HO_BLOCK_GRAIN);
+            memset(narrow + count, 0, (size_t)(padded - count) * sizeof *narrow);
+            ho_cpu()->rounded_cast(
+                &(ho_cast){.from = HO_F32, .to = how.out},
+                &(ho_block){.data = {(char *)halves, (char *)narrow}, .count = padded});
+        }
+    } else if (how.out != HO_F64) {
+        for (int64_t j = 0; j < count; j++) {
+            ho_store_f64_as(how.out, &halves[j], group->sum[j]);
+        }
+    }
+    ho_scatter(&plan->out, first,
+               how.out == HO_F64   ? (void *)group->sum
+               : how.out == HO_F32 ? (void *)narrow
+                                   : halves,
+               count);
 }
 
 void ho_write_results(const ho_reduce_plan *plan, int64_t first, const ho_partial *partials,
                       int64_t count) {
-    double buffer[256];
-    for (int64_t done = 0; done < count; done += HO_COUNT_OF(buffer)) {
-        const int64_t part = ho_min(count - done, HO_COUNT_OF(buffer));
-        ho_reduction how = plan->how;
-        if (how.accumulation <= HO_VARIANCE && how.out == HO_F32) {
-            /* Constants for the usual case, which matters when rows are short. */
-            how.out = HO_F32;
-            finish_all(HO_SUM, how, partials + done, part, (char *)buffer);
-        } else {
-            finish_all(how.accumulation, how, partials + done, part, (char *)buffer);
+    ho_partials group;
+    for (int64_t done = 0; done < count; done += HO_MAX_GROUP) {
+        const int64_t part = ho_min(count - done, HO_MAX_GROUP);
+        for (int64_t j = 0; j < part; j++) {
+            ho_set_partial(plan->how.accumulation, &group, j, partials[done + j]);
         }
-        ho_scatter(&plan->out, first + done, buffer, part);
+        ho_write_group(plan, first + done, &group, part);
     }
 }

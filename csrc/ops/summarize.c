@@ -6,10 +6,10 @@
 typedef struct {
     ho_reduction how;
     const ho_panel *panel;
-    ho_word centers[HO_MAX_PANEL_COUNT], first[HO_MAX_PANEL_COUNT], second[HO_MAX_PANEL_COUNT];
-    float scales[HO_MAX_PANEL_COUNT];
+    ho_word centers[HO_MAX_GROUP], first[HO_MAX_GROUP], second[HO_MAX_GROUP];
+    float scales[HO_MAX_GROUP];
     bool scaled;
-    double means[HO_MAX_PANEL_COUNT];
+    double means[HO_MAX_GROUP];
 } folds;
 
 static void fold(const folds *f, ho_fold which, ho_word *out) {
@@ -36,7 +36,7 @@ static bool all_within(const ho_word *words, int count, float low) {
 
 /* A sum that is not finite may have overflowed on the way. It cannot if its terms are scaled down,
  * and what underflows then is nothing beside the terms that overflowed. */
-static void fold_sums(folds *f, bool fresh, const ho_partial *so_far) {
+static void fold_sums(folds *f, bool fresh, const ho_partials *so_far) {
     const bool plain = f->how.preparation == HO_PLAIN;
     if (!plain) {
         reset_centers_and_scales(f);
@@ -46,7 +46,9 @@ static void fold_sums(folds *f, bool fresh, const ho_partial *so_far) {
         return;
     }
     for (int j = 0; j < f->panel->count; j++) {
-        const bool retry = !isfinite(f->first[j].value) && (fresh || !isnan(so_far[j].sum));
+        const double sum = f->first[j].value;
+        const bool settled = !fresh && (isnan(so_far->sum[j]) || so_far->sum[j] == sum);
+        const bool retry = !isfinite(sum) && !settled;
         f->centers[j].value = 0;
         f->scales[j] = retry ? 0x1p-16f : 1;
         f->scaled |= retry;
@@ -108,12 +110,12 @@ static void fold_exponentials(folds *f) {
 }
 
 /* False if no value has a new extreme, so that there is no index to look for. */
-static bool fold_arg_extremes(folds *f, bool fresh, const ho_partial *so_far) {
+static bool fold_arg_extremes(folds *f, bool fresh, const ho_partials *so_far) {
     fold(f, key_fold(f->how.preparation), f->centers);
     bool improves = fresh;
     for (int j = 0; j < f->panel->count; j++) {
         f->centers[j].integer = ho_clamp_key(f->centers[j].integer);
-        improves = improves || f->centers[j].integer > so_far[j].key;
+        improves = improves || f->centers[j].integer > so_far->key[j];
     }
     if (improves) {
         fold(f, f->how.preparation == HO_NEGATED ? HO_FOLD_NEGATED_FIND : HO_FOLD_FIND, f->first);
@@ -122,8 +124,8 @@ static bool fold_arg_extremes(folds *f, bool fresh, const ho_partial *so_far) {
 }
 
 HO_INLINE ho_partial partial_of(ho_accumulation accumulation, const folds *f, int j,
-                                int64_t first_index) {
-    const double unscale = f->scaled ? 1 / (double)f->scales[j] : 1, sum = f->first[j].value;
+                                int64_t first_index, bool scaled) {
+    const double unscale = scaled ? 1 / (double)f->scales[j] : 1, sum = f->first[j].value;
     switch (accumulation) {
     case HO_SUM: return (ho_partial){.sum = sum * unscale};
     case HO_SQUARE_SUM: return (ho_partial){.sum = sum * unscale * unscale};
@@ -142,16 +144,30 @@ HO_INLINE ho_partial partial_of(ho_accumulation accumulation, const folds *f, in
     }
 }
 
-HO_INLINE void merge_all(ho_accumulation accumulation, const folds *f, int64_t first_index,
-                         bool fresh, ho_partial *restrict partials) {
+HO_INLINE void merge_each(ho_accumulation accumulation, const folds *f, int64_t first_index,
+                          bool fresh, bool scaled, ho_partials *restrict partials) {
     for (int j = 0, count = f->panel->count; j < count; j++) {
-        const ho_partial next = partial_of(accumulation, f, j, first_index);
-        partials[j] = fresh ? next : ho_merge(accumulation, partials[j], next);
+        const ho_partial next = partial_of(accumulation, f, j, first_index, scaled);
+        ho_set_partial(
+            accumulation, partials, j,
+            fresh ? next : ho_merge(accumulation, ho_get_partial(accumulation, partials, j), next));
+    }
+}
+
+/* The usual cases get loops without branches. */
+HO_INLINE void merge_all(ho_accumulation accumulation, const folds *f, int64_t first_index,
+                         bool fresh, ho_partials *partials) {
+    if (f->scaled) {
+        merge_each(accumulation, f, first_index, fresh, true, partials);
+    } else if (fresh) {
+        merge_each(accumulation, f, first_index, true, false, partials);
+    } else {
+        merge_each(accumulation, f, first_index, false, false, partials);
     }
 }
 
 void ho_summarize(ho_reduction how, const ho_panel *panel, int64_t first_index, bool fresh,
-                  ho_partial *partials) {
+                  ho_partials *partials) {
     folds f;
     f.how = how;
     f.panel = panel;
