@@ -60,14 +60,13 @@ part_exhaustive() { limited "$PYTHON" tests/exhaustive/gpu_pairs.py; }
 
 part_bench() { limited "$PYTHON" benchmarks/gpu.py --rows "${ROWS:-}" --json "$LOGS/bench.json"; }
 
-# The tools run side by side. A driver call may fail by design, so its status is not an error here.
+# The tools run side by side.
 part_sanitize() {
     local tool status=0 scratch
     local -A jobs
     scratch=$(mktemp -d)
     for tool in memcheck racecheck; do
-        limited compute-sanitizer --tool "$tool" --error-exitcode 1 --report-api-errors no \
-            --print-limit 10 --show-backtrace device \
+        limited compute-sanitizer --tool "$tool" --error-exitcode 1 --print-limit 10 \
             "${PYTEST[@]}" tests/test_cuda_kernels.py >"$scratch/$tool" 2>&1 &
         jobs[$tool]=$!
     done
