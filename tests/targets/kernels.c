@@ -183,6 +183,14 @@ static void try_fold(int fold, int format) {
     }
 }
 
+static void try_softmax(int format, int log) {
+    const int steps = 1 + (draw_below(30) ? (int)draw_below(4) : (int)draw_below(400));
+    char *x = array(format, steps * HO_STRIP_WIDTH);
+    char *out = draw_below(2) ? x : array(format, steps * HO_STRIP_WIDTH);
+    const ho_strip strip = {x, out, steps, draw_below(2)};
+    KERNEL(softmax[log][format])(&strip);
+}
+
 #define PAIR_ROW(name, types, ...) {#name, types},
 static const struct {
     const char *name, *types;
@@ -255,6 +263,7 @@ static const struct {
     {"rounded_cast", try_rounded_cast, 0, HO_F64 + 1, HO_F64 + 1},
     {"step", try_step, 0, HO_COUNT_OF(common_steps) + 1, 2},
     {"fold", try_fold, 0, HO_FOLDS, HO_INPUT_FORMATS},
+    {"softmax", try_softmax, 0, HO_INPUT_FORMATS, 2},
     {NULL, try_pair, 0, HO_COUNT_OF(pairs), 1},
     {"products", try_products, 0, 2, 1},
     {"totals", try_totals, 0, 2, 1},

@@ -12,7 +12,8 @@ HARNESS := tests/targets/kernels.c tests/targets/digest.c csrc/runtime/platform_
 compiler = $(if $(filter neon,$*),$(NEON_CC),$(CC)) $(TARGET_FLAGS)
 vocabulary = $(if $(filter scalar,$*),core/lane.h,simd/$*.h)
 flags_avx2 := -mavx2 -mfma -mf16c
-flags_avx512 := $(flags_avx2) -O1 -Wno-psabi -include tests/targets/simde_avx512.h
+# SIMDe is slow to optimise. At -O1, GCC 12 gives one of its temporaries a stack slot that is in use.
+flags_avx512 := $(flags_avx2) -O1 -fstack-reuse=none -Wno-psabi -include tests/targets/simde_avx512.h
 runner_neon := qemu-aarch64
 
 .PHONY: test-targets test-lane-coverage test-old-processors
