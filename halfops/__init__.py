@@ -3,7 +3,7 @@
 import importlib as _importlib
 import typing as _typing
 
-from halfops import _dtype, _runtime, cuda
+from halfops import _dtype, _runtime, _threadpoolctl, cuda
 from halfops._core import bfloat16
 from halfops._elementwise import cast, isfinite, isinf, isnan, logaddexp, logaddexp2, weighted_sum
 from halfops._exchange import asarray, to_dlpack
@@ -49,6 +49,7 @@ __all__ = [
 
 _dtype.register()
 _runtime.apply_environment()
+_threadpoolctl.register()
 
 # Submodules that few programs need load on first use. A type checker must not see the hook, or it
 # would accept any name.

@@ -4,6 +4,9 @@
 #include "runtime/dispatch.h"
 #include "runtime/pool.h"
 
+/* threadpoolctl knows the library by this symbol. */
+Py_EXPORTED_SYMBOL const int ho_has_thread_pool = 1;
+
 static PyObject *get_num_threads(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(ignored)) {
     return PyLong_FromLong(ho_pool_threads());
 }
