@@ -99,6 +99,19 @@ static int consume(ho_operand *operand, PyObject *capsule) {
                      : read_tensor(operand, &((ho_dl_legacy *)managed)->tensor);
 }
 
+/* Threads that are handed one capsule must not both find it unused. */
+static int consume_alone(ho_operand *operand, PyObject *capsule) {
+#if defined(Py_GIL_DISABLED)
+    int status;
+    Py_BEGIN_CRITICAL_SECTION(capsule);
+    status = consume(operand, capsule);
+    Py_END_CRITICAL_SECTION();
+    return status;
+#else
+    return consume(operand, capsule);
+#endif
+}
+
 /* The C interface costs a fraction of a call to __dlpack__, and names the producer's stream. */
 static int import_by_exchange(ho_operand *operand, PyObject *object) {
     PyObject *capsule = ho_optional_attribute((PyObject *)Py_TYPE(object), exchange_name);
@@ -176,7 +189,7 @@ int ho_import_dlpack(ho_operand *operand, PyObject *object) {
     }
     const int on_gpu = claims_cuda(operand, object);
     PyObject *capsule = on_gpu < 0 ? NULL : request_capsule(method, on_gpu);
-    const int status = capsule ? consume(operand, capsule) : -1;
+    const int status = capsule ? consume_alone(operand, capsule) : -1;
     Py_XDECREF(capsule);
     Py_DECREF(method);
     if (status < 0) {

@@ -24,6 +24,11 @@ PyMODINIT_FUNC PyInit__core(void) {
         return NULL;
     }
     PyObject *module = PyModule_Create(&definition);
+#if defined(Py_GIL_DISABLED)
+    if (module && PyUnstable_Module_SetGIL(module, Py_MOD_GIL_NOT_USED) < 0) {
+        Py_CLEAR(module);
+    }
+#endif
     for (size_t i = 0; module && i < HO_COUNT_OF(parts); i++) {
         if (parts[i](module) < 0) {
             Py_CLEAR(module);
