@@ -4,9 +4,18 @@
 
 #include "core/base.h"
 
+#if defined(_WIN32)
+/* Room for an SRWLOCK and a CONDITION_VARIABLE, which keeps windows.h and its macros out. */
+typedef struct {
+    void *state;
+} ho_mutex, ho_condition;
+#define HO_CUDA_LIBRARY "nvcuda.dll"
+#else
 #include <pthread.h>
 typedef pthread_mutex_t ho_mutex;
 typedef pthread_cond_t ho_condition;
+#define HO_CUDA_LIBRARY "libcuda.so.1"
+#endif
 
 /* Neither is ever destroyed. A forked child initialises its copies again. */
 void ho_mutex_init(ho_mutex *mutex);
@@ -16,14 +25,15 @@ void ho_condition_init(ho_condition *condition);
 void ho_condition_wait(ho_condition *condition, ho_mutex *mutex);
 void ho_condition_wake_all(ho_condition *condition);
 
+/* Kernels keep their tiles on the stack, and the default on macOS, musl and Windows is small. */
+enum { HO_THREAD_STACK_BYTES = 2 << 20 };
+
 /* Starts a detached thread that receives no signals. False if the system refuses. */
 bool ho_thread_start(void *(*run)(void *), void *argument);
 void ho_thread_yield(void);
 void ho_on_fork_in_child(void (*handler)(void));
 int ho_usable_cores(void);
 int64_t ho_monotonic_ns(void);
-
-#define HO_CUDA_LIBRARY "libcuda.so.1"
 
 /* NULL on failure. A library stays loaded for good. */
 void *ho_library_open(const char *name);

@@ -2,14 +2,12 @@
 #define _GNU_SOURCE
 #include "runtime/platform.h"
 
+#if !defined(_WIN32)
 #include <dlfcn.h>
 #include <sched.h>
 #include <signal.h>
 #include <time.h>
 #include <unistd.h>
-
-/* Kernels keep their tiles on the stack, and the default on macOS and musl is small. */
-enum { THREAD_STACK_BYTES = 2 << 20 };
 
 void ho_mutex_init(ho_mutex *mutex) { pthread_mutex_init(mutex, NULL); }
 void ho_mutex_lock(ho_mutex *mutex) { pthread_mutex_lock(mutex); }
@@ -26,7 +24,7 @@ bool ho_thread_start(void *(*run)(void *), void *argument) {
         return false;
     }
     pthread_attr_setdetachstate(&attributes, PTHREAD_CREATE_DETACHED);
-    pthread_attr_setstacksize(&attributes, THREAD_STACK_BYTES);
+    pthread_attr_setstacksize(&attributes, HO_THREAD_STACK_BYTES);
     sigset_t all, previous;
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &previous);
@@ -59,3 +57,4 @@ int64_t ho_monotonic_ns(void) {
 
 void *ho_library_open(const char *name) { return dlopen(name, RTLD_NOW | RTLD_LOCAL); }
 void *ho_library_symbol(void *library, const char *name) { return dlsym(library, name); }
+#endif
