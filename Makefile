@@ -16,7 +16,7 @@ export PYTHONPATH := $(CURDIR)
 groups = $(addprefix $(VENV)/.group-,$(1) $(WITH))
 
 .PHONY: build setup demo test exhaustive bench lint lint-python lint-c clean
-.PHONY: build-sanitized test-cuda-emulated check-kernels
+.PHONY: build-sanitized test-cuda-emulated check-kernels check-packages
 .PRECIOUS: $(VENV)/.group-%
 
 build: $(call groups,build)
@@ -43,7 +43,7 @@ build-sanitized: $(call groups,build)
 		$(BIN)/python setup.py -q build --build-lib build/sanitized
 
 include tests/emulator/rules.mk
-include tests/targets/rules.mk
+include tests/targets/rules.mk tests/targets/windows.mk
 
 test-cuda-emulated: build-sanitized $(EMULATOR)/libcuda.so.1 $(call groups,test)
 	HALFOPS_TEST_CUDA=emulated LD_LIBRARY_PATH=$(CURDIR)/$(EMULATOR) \
@@ -51,6 +51,10 @@ test-cuda-emulated: build-sanitized $(EMULATOR)/libcuda.so.1 $(call groups,test)
 
 check-kernels: build
 	$(BIN)/python tools/check_kernels.py
+
+# ARGS names other interpreters to install the sdist for.
+check-packages: $(call groups,packaging)
+	$(BIN)/python tools/check_packages.py $(ARGS)
 
 exhaustive: build $(call groups,test)
 	$(BIN)/python tests/exhaustive/casts.py

@@ -2,7 +2,9 @@
 
 import hashlib
 import os
+import platform
 import runpy
+import shutil
 import sysconfig
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -11,7 +13,7 @@ import numpy
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
-# With contraction the compiler would fuse some products and not others, and targets would differ.
+# Contraction would fuse some products and not others, and the targets would differ.
 FLAGS = ["-std=c11", "-O3", "-ffp-contract=off", "-fno-math-errno", "-fvisibility=hidden"]
 FLAGS += ["-Wall", "-Wextra"]
 
@@ -24,6 +26,12 @@ TARGETS = {
     "target_neon.c": (("aarch64", "arm64"), []),
 }
 
+# The targets' flags suit one architecture, so a universal Python on macOS builds for its own alone.
+if (tag := sysconfig.get_platform()).endswith("universal2"):
+    os.environ["ARCHFLAGS"] = f"-arch {platform.machine()}"
+    os.environ["_PYTHON_HOST_PLATFORM"] = tag.replace("universal2", platform.machine())
+PLATFORM = os.environ.get("_PYTHON_HOST_PLATFORM") or tag
+
 
 def find(*patterns: str) -> list[str]:
     return sorted(path.as_posix() for pattern in patterns for path in Path().glob(pattern))
@@ -31,7 +39,7 @@ def find(*patterns: str) -> list[str]:
 
 def is_for_this_platform(source: str) -> bool:
     name = Path(source).name
-    return name not in TARGETS or sysconfig.get_platform().endswith(TARGETS[name][0])
+    return name not in TARGETS or PLATFORM.endswith(TARGETS[name][0])
 
 
 def is_stale(output: str, inputs: list[str]) -> bool:
@@ -41,17 +49,41 @@ def is_stale(output: str, inputs: list[str]) -> bool:
 
 
 class BuildExtension(build_ext):
+    def run(self) -> None:
+        # Python's own flags ask for debug information, which is several times the code's size.
+        wants_debug = self.inplace or self.editable_mode or self.debug or "CFLAGS" in os.environ
+        self.flags = FLAGS if wants_debug else [*FLAGS, "-g0"]
+        super().run()
+
+    def use_clang_cl(self) -> None:
+        """The sources need GNU extensions. clang-cl has them, with MSVC's ABI and C library."""
+        if not (clang := shutil.which("clang-cl")):
+            raise SystemExit("halfops is built with clang-cl on Windows; put LLVM on the PATH")
+        self.compiler.initialize()
+        self.compiler.cc = clang
+        self.compiler.compile_options = ["/nologo", "/O2", "/MD", "/DNDEBUG"]
+        self.compiler.define_macro("_CRT_SECURE_NO_WARNINGS")
+
     def build_extension(self, ext: Extension) -> None:
+        if msvc := self.compiler.compiler_type == "msvc":
+            self.use_clang_cl()
         # Objects are kept between builds, apart for each NumPy and each set of flags.
-        settings = repr((numpy.__version__, self.compiler.compiler_so, FLAGS, TARGETS))
+        command = self.compiler.cc if msvc else self.compiler.compiler_so
+        settings = repr((numpy.__version__, command, self.flags, TARGETS))
         directory = os.path.join(self.build_temp, hashlib.sha256(settings.encode()).hexdigest()[:8])
+        # Only csrc/python sees Python's headers, so a compiler cache can share the other objects.
+        python_headers = [*ext.include_dirs, *self.compiler.include_dirs]
+        self.compiler.set_include_dirs([])
 
         def compile_one(source: str) -> str:
             [output] = self.compiler.object_filenames([source], output_dir=directory)
             if self.force or is_stale(output, [source, *ext.depends]):
-                flags = FLAGS + TARGETS.get(Path(source).name, ((), []))[1]
+                flags = self.flags + TARGETS.get(Path(source).name, ((), []))[1]
                 self.compiler.compile(
-                    [source], directory, include_dirs=ext.include_dirs, extra_postargs=flags
+                    [source],
+                    directory,
+                    include_dirs=["csrc", *(python_headers if "/python/" in source else [])],
+                    extra_postargs=[f"/clang:{flag}" for flag in flags] if msvc else flags,
                 )
             return output
 
@@ -62,7 +94,7 @@ class BuildExtension(build_ext):
             objects = list(pool.map(compile_one, sources))
         output = self.get_ext_fullpath(ext.name)
         Path(output).unlink(missing_ok=True)
-        self.compiler.link_shared_object(objects, output, libraries=ext.libraries)
+        self.compiler.link_shared_object(objects, output, libraries=[] if msvc else ["m"])
 
 
 setup(
@@ -71,8 +103,7 @@ setup(
             "halfops._core",
             sources=list(filter(is_for_this_platform, find("csrc/**/*.c"))),
             depends=find("csrc/**/*.h"),
-            include_dirs=["csrc", numpy.get_include()],
-            libraries=["m"],
+            include_dirs=[numpy.get_include()],
         )
     ],
     cmdclass={"build_ext": BuildExtension},

@@ -1,0 +1,102 @@
+"""Installs halfops as its users do, outside the checkout, and runs tests/installed.py on each.
+
+This interpreter gets a wheel that is built from the sdist, with CUDA if nvcc is at hand, and then
+the last commit through git, with nvcc hidden. Each interpreter named as an argument gets the sdist.
+"""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tarfile
+import tempfile
+import zipfile
+from pathlib import Path
+
+from cuda_build import CACHE, find_nvcc
+
+CHECKOUT = Path.cwd()
+# What every Linux has. CUDA's driver is loaded only when a GPU is asked for.
+SYSTEM_LIBRARIES = re.compile(r"lib(c|m|dl|pthread)\.so\.\d|ld-linux.*")
+
+
+def run(*command: str | Path, **environment: str) -> str:
+    result = subprocess.run(
+        command, env=os.environ | environment, stdout=subprocess.PIPE, text=True, check=False
+    )
+    if result.returncode:
+        raise SystemExit(f"{result.stdout}\nfailed: {' '.join(map(str, command))}")
+    return result.stdout
+
+
+def require(condition: object, complaint: str) -> None:
+    if not condition:
+        raise SystemExit(complaint)
+
+
+def install(python: str, requirement: str | Path, cuda: bool, **environment: str) -> None:
+    with tempfile.TemporaryDirectory() as venv:
+        run(python, "-m", "venv", "--without-pip", venv)
+        python = f"{venv}/bin/python"
+        pip = [sys.executable, "-m", "pip", "--python", python]
+        run(*pip, "install", "--no-compile", "--no-cache-dir", requirement, **environment)
+        report = run(python, "-I", "-Werror", CHECKOUT / "tests/installed.py")
+    print(f"{requirement}\n{report}", flush=True)
+    require(("CUDA kernels: none" not in report) == cuda, f"CUDA kernels were expected: {cuda}")
+
+
+def build_wheel(sdist: Path) -> Path:
+    with tarfile.open(sdist) as archive:
+        source = sdist.with_name(sdist.name.removesuffix(".tar.gz"))
+        shipped = {name.partition("/")[2] for name in archive.getnames()}
+    missing = set(run("git", "ls-files", "csrc", "cuda", "halfops", "LICENSE").split()) - shipped
+    require(not missing, f"the sdist lacks {missing}")
+    run("tar", "-xf", sdist, "-C", sdist.parent)
+    # The kernels take minutes to compile. The cache is keyed on their sources and flags.
+    if CACHE.exists():
+        shutil.copytree(CACHE, source / CACHE)
+    run(sys.executable, "-m", "build", "--wheel", "--outdir", sdist.parent, source)
+    [wheel] = sdist.parent.glob("*.whl")
+    return wheel
+
+
+def inspect_wheel(wheel: Path) -> None:
+    with zipfile.ZipFile(wheel) as archive:
+        names = archive.namelist()
+        [extension] = [archive.extract(name, wheel.parent) for name in names if ".so" in name]
+    package = re.compile(r"halfops/(\w+\.pyi?|py\.typed|_core\..*so)|halfops-.*\.dist-info/.*")
+    require(all(map(package.fullmatch, names)), f"the wheel has stray files: {names}")
+    for ending in ("py.typed", "_core.pyi", "licenses/LICENSE"):
+        require(any(name.endswith(ending) for name in names), f"the wheel lacks {ending}")
+
+    elf = run("readelf", "--dynamic", "--sections", "--wide", extension)
+    needed = re.findall(r"\(NEEDED\).*\[(.*)\]", elf)
+    require(needed and all(map(SYSTEM_LIBRARIES.fullmatch, needed)), f"it links {needed}")
+    require(".debug_info" not in elf, "the wheel has debug information")
+    audit = " ".join(run(sys.executable, "-m", "auditwheel", "show", wheel).split())
+    tag = re.search(r'consistent with the following platform tag: "(manylinux\w+)"', audit)
+    require(tag, audit)
+    print(f"{wheel.name}: {wheel.stat().st_size} bytes, {tag and tag[1]}, links {needed}")
+
+
+def main() -> None:
+    os.environ.pop("PYTHONPATH", None)
+    has_nvcc = find_nvcc() is not None
+    with tempfile.TemporaryDirectory() as directory:
+        run(sys.executable, "-m", "build", "--sdist", "--outdir", directory)
+        [sdist] = Path(directory).glob("*.tar.gz")
+        wheel = build_wheel(sdist)
+        inspect_wheel(wheel)
+        install(sys.executable, wheel, cuda=has_nvcc)
+
+        path = [entry for entry in os.get_exec_path() if not shutil.which("nvcc", path=entry)]
+        no_nvcc = {"PATH": os.pathsep.join(path), "CUDA_HOME": directory, "HALFOPS_CUDA": ""}
+        install(sys.executable, f"git+{CHECKOUT.as_uri()}", cuda=False, **no_nvcc)
+        # CFLAGS replaces each interpreter's own flags, so one compiler cache serves them all.
+        for python in sys.argv[1:]:
+            install(python, sdist, cuda=False, HALFOPS_CUDA="0", CFLAGS="-DNDEBUG")
+
+
+if __name__ == "__main__":
+    main()
