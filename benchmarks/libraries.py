@@ -10,10 +10,11 @@ from typing import Any
 
 import numpy as np
 
+import eigen
 import halfops
 
 OURS, TORCH, ML_DTYPES, NUMPY = "halfops", "PyTorch", "ml_dtypes", "NumPy float32"
-JAX, NUMKONG = "JAX", "NumKong"
+JAX, NUMKONG, EIGEN = "JAX", "NumKong", "Eigen float32"
 MODULES = {
     OURS: "halfops",
     TORCH: "torch",
@@ -27,6 +28,8 @@ THREADED = {OURS, TORCH, JAX}
 
 
 def installed(library: str) -> bool:
+    if library == EIGEN:
+        return eigen.is_installed()
     return importlib.util.find_spec(MODULES[library]) is not None
 
 
@@ -108,11 +111,12 @@ _CONVERT: dict[str, Callable[[np.ndarray], Any]] = {
     ML_DTYPES: _to_ml_dtypes,
     JAX: lambda x: module(JAX).numpy.asarray(_to_ml_dtypes(x)),
     NUMKONG: _to_numkong,
+    EIGEN: eigen.Array,
 }
 
 
 def _make(library: str, operand: Operand, shape: tuple[int, ...], seed: int) -> Any:
-    dtype = "float32" if library == NUMPY and operand.dtype != "bool" else operand.dtype
+    dtype = "float32" if library in (NUMPY, EIGEN) and operand.dtype != "bool" else operand.dtype
     if operand.is_output:
         values = np.zeros(shape, _numpy_dtype(dtype))
     else:

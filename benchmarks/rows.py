@@ -8,9 +8,11 @@ from typing import Any
 
 import numpy as np
 
+import eigen
 import halfops
 import halfops.special
 from libraries import (
+    EIGEN,
     JAX,
     ML_DTYPES,
     NUMKONG,
@@ -165,6 +167,11 @@ def adam(name: str, shapes: Callable[[int], Any], state: str) -> Row:
     )
 
 
+def beside_eigen(name: str, ours: Callable[..., Any], theirs: Callable[..., Any]) -> Row:
+    calls, targets = {OURS: ours, EIGEN: theirs}, times({EIGEN: 1}, ANY_SIZE)
+    return Row(f"{name} in [-1, 1]", (Operand(fill="unit"), OUT), calls, targets, size=8192)
+
+
 EXPIT: Calls = {
     OURS: lambda x, out: halfops.special.expit(x, out),
     TORCH: lambda x, out: torch.sigmoid(x, out=out),
@@ -230,6 +237,8 @@ MAIN = [
         size=1 << 20,
         uses_blas=True,
     ),
+    beside_eigen("tanh", np.tanh, eigen.tanh),
+    beside_eigen("expit", EXPIT[OURS], eigen.logistic),
     Row("sort", (X,), SORT, times({NUMPY: 2}, ANY_SIZE), size=1 << 20),
 ]
 

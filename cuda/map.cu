@@ -154,3 +154,33 @@ HO_KERNEL(ho_map_strided, ho_strided_map_launch, 4) {
         }
     }
 }
+
+HO_DEVICE char *address(const ho_term_item &item, int64_t position) {
+    int64_t offset[1];
+    locate(item.axes, item.ndim, position, offset);
+    return item.data + offset[0];
+}
+
+HO_KERNEL(ho_map_weighted_sum, ho_weighted_sum_launch, 4) {
+    double sums[HO_STRIDED_ELEMENTS] = {};
+    for (int64_t k = 0; k < p.terms; k++) {
+        const ho_term_item item = p.items[k];
+        HO_UNROLL
+        for (int i = 0; i < HO_STRIDED_ELEMENTS; i++) {
+            const int64_t position = piece_number(blockIdx.x, HO_STRIDED_ELEMENTS, i);
+            if (position < p.count) {
+                const double term =
+                    item.weight * ho_load_as_f32(item.format, address(item, position));
+                sums[i] = k ? sums[i] + term : term;
+            }
+        }
+    }
+    const ho_term_item out = p.items[p.terms];
+    HO_UNROLL
+    for (int i = 0; i < HO_STRIDED_ELEMENTS; i++) {
+        const int64_t position = piece_number(blockIdx.x, HO_STRIDED_ELEMENTS, i);
+        if (position < p.count) {
+            ho_store_f64_as(out.format, address(out, position), sums[i]);
+        }
+    }
+}

@@ -72,7 +72,7 @@ def weighted_sum(
 ) -> Any:
     """Return the sum of `weights[i] * arrays[i]`, computed in float64 and rounded once.
 
-    The host arrays have one shape. The result has the dtype of `out`, else theirs, or float32 if
+    The arrays broadcast. The result has the dtype of `out`, else theirs, or float32 if
     they differ.
     """
     for name, value in ("arrays", arrays), ("weights", weights):

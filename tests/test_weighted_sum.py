@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import halfops
-from backends import Backend
+from backends import BACKENDS
 from halfops import _core
 from oracles import as_float64
 from samples import (
@@ -23,7 +23,10 @@ from samples import (
     ulp,
 )
 
-pytestmark = pytest.mark.usefixtures("cpu_target")
+# weighted_sum has no `device` argument, so nothing is staged.
+pytestmark = pytest.mark.parametrize(
+    "backend", [b for b in BACKENDS if getattr(b, "values", b) != ("cuda-staged",)], indirect=True
+)
 
 
 def check(actual, arrays, weights):
@@ -35,10 +38,10 @@ def check(actual, arrays, weights):
 
 @each_dtype
 @pytest.mark.parametrize("count", [1, 2, 3, 9, 40])
-def test_result_is_rounded_once(count, dtype):
+def test_result_is_rounded_once(backend, count, dtype):
     arrays = [normal(1500, dtype, seed) for seed in range(count)]
     weights = np.random.default_rng(count).normal(size=count).tolist()
-    actual = halfops.weighted_sum(arrays, weights)
+    actual = backend.weighted_sum(arrays, weights)
     assert actual.dtype == dtype
     check(actual, arrays, weights)
     _core.set_cpu_target("scalar")
@@ -46,37 +49,44 @@ def test_result_is_rounded_once(count, dtype):
 
 
 @pytest.mark.parametrize("dtype", [BFLOAT16, FLOAT16], ids=str)
-def test_average_of_equal_arrays_changes_nothing(dtype):
+def test_average_of_equal_arrays_changes_nothing(backend, dtype):
     x = every_value(dtype)
     with np.errstate(all="raise"):
-        actual = halfops.weighted_sum([x, x], [0.7, 0.3])
+        actual = backend.weighted_sum([x, x], [0.7, 0.3])
     np.testing.assert_array_equal(as_float64(actual), as_float64(x))
 
 
-def test_nothing_overflows_on_the_way():
+def test_nothing_overflows_on_the_way(backend):
     x = full(20, 2.0**127, BFLOAT16)
-    assert_identical(halfops.weighted_sum([x, x], [4, -3]), x)
+    assert_identical(backend.weighted_sum([x, x], [4, -3]), x)
 
 
-def test_infinities_and_nan():
+def test_infinities_and_nan(backend):
     a = array_of([np.inf, np.inf, np.nan, 1], BFLOAT16)
     b = array_of([1, np.inf, 1, np.inf], BFLOAT16)
     expected = array_of([np.inf, np.nan, np.nan, -np.inf], BFLOAT16)
-    assert_identical(halfops.weighted_sum([a, b], [1, -1]), expected)
+    assert_identical(backend.weighted_sum([a, b], [1, -1]), expected)
 
 
-def test_every_length():
-    sizes = lengths(Backend("cpu"))
+def test_every_length(backend):
+    sizes = lengths(backend)
     arrays = [normal(max(sizes), BFLOAT16, seed) for seed in range(2)]
     for size in sizes:
         parts = [x[:size].copy() for x in arrays]
-        check(halfops.weighted_sum(parts, [0.9, 0.1]), parts, [0.9, 0.1])
+        check(backend.weighted_sum(parts, [0.9, 0.1]), parts, [0.9, 0.1])
 
 
 @each_layout
-def test_out_may_be_an_input(layout):
+def test_out_may_be_an_input(backend, layout):
     arrays = [normal((19, 33), BFLOAT16, seed) for seed in range(3)]
     out = layout(arrays[2])
-    assert halfops.weighted_sum([*arrays[:2], out], [0.5, 0.3, 0.2], out=out) is out
+    assert backend.weighted_sum([*arrays[:2], out], [0.5, 0.3, 0.2], out=out) is out
     check(out, arrays, [0.5, 0.3, 0.2])
     assert_surroundings_untouched(out)
+
+
+def test_arrays_broadcast_and_mixed_dtypes_give_float32(backend):
+    arrays = [normal((5, 1, 7), BFLOAT16), normal((3, 1), FLOAT16), normal((), BFLOAT16)]
+    actual = backend.weighted_sum(arrays, [0.5, 0.3, 0.2])
+    assert (actual.shape, actual.dtype) == ((5, 3, 7), np.float32)
+    check(actual, arrays, [0.5, 0.3, 0.2])

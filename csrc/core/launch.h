@@ -98,6 +98,24 @@ typedef struct {
 } ho_strided_map_launch;
 
 typedef struct {
+    int64_t length, strides[1];
+} ho_term_axis;
+
+/* An array of a weighted sum, with axes of its own for the elements in C order. */
+typedef struct {
+    char *data;
+    const ho_term_axis *axes;
+    double weight;
+    ho_format format;
+    int ndim;
+} ho_term_item;
+
+typedef struct {
+    const ho_term_item *items; /* the terms, and then the output */
+    int64_t terms, count;
+} ho_weighted_sum_launch;
+
+typedef struct {
     int64_t length, strides[HO_SLOTS + 1];
 } ho_step_axis;
 

@@ -10,6 +10,7 @@
 #include "ops/reduce.h"
 #include "ops/softmax.h"
 #include "ops/step.h"
+#include "ops/weighted_sum.h"
 
 #define HO_GPU_STREAM HO_CU_STREAM_LEGACY
 
@@ -58,6 +59,7 @@ void ho_gpu_download(ho_gpu_call *call, void *to, const void *from, int64_t byte
 void ho_gpu_reduce(ho_gpu_call *call, const ho_reduce_plan *plan);
 void ho_gpu_softmax(ho_gpu_call *call, const ho_softmax_plan *plan);
 void ho_gpu_map(ho_gpu_call *call, const ho_map *map, const ho_array arrays[HO_MAP_OPERANDS]);
+void ho_gpu_weighted_sum(ho_gpu_call *call, const ho_weighted_sum *sum);
 void ho_gpu_steps(ho_gpu_call *call, const ho_step_job *jobs, int64_t count);
 
 /* The same for host arrays, a chunk at a time. They return when the results are in place. */

@@ -1,4 +1,4 @@
-/* The choice of kernels for maps and optimizer steps on the GPU. */
+/* The choice of kernels for maps, weighted sums and optimizer steps on the GPU. */
 #include "gpu/device.h"
 
 #include <stdlib.h>
@@ -9,10 +9,11 @@
 enum { DENSE, STRIDED, FIRST_COMMON };
 #define MAP_NAME(name, ...) "ho_map_" #name,
 #define STEP_NAME(name, ...) "ho_step_" #name,
-static const char *const map_names[] = {"ho_map_dense", "ho_map_strided", HO_COMMON_MAPS(MAP_NAME)};
+static const char *const map_names[] = {"ho_map_dense", "ho_map_strided",
+                                        HO_COMMON_MAPS(MAP_NAME) "ho_map_weighted_sum"};
 static const char *const step_names[] = {"ho_step_dense", "ho_step_strided",
                                          HO_COMMON_STEPS(STEP_NAME)};
-enum { STEP_KERNELS = HO_COUNT_OF(step_names) };
+enum { STEP_KERNELS = HO_COUNT_OF(step_names), WEIGHTED_SUM = HO_COUNT_OF(map_names) - 1 };
 
 /* Whether these operands can be read as packs. */
 static bool has_packs(const ho_walk *walk, unsigned operands) {
@@ -82,6 +83,35 @@ void ho_queue_map(ho_gpu_call *call, void *stream, const ho_map *map, const ho_a
 
 void ho_gpu_map(ho_gpu_call *call, const ho_map *map, const ho_array arrays[HO_MAP_OPERANDS]) {
     ho_queue_map(call, HO_GPU_STREAM, map, arrays, 0);
+}
+
+void ho_gpu_weighted_sum(ho_gpu_call *call, const ho_weighted_sum *sum) {
+    /* The table has an item for each array, and then room for the axes of each. */
+    const size_t arrays = (size_t)sum->count + 1, most_axes = (size_t)ho_max(sum->out.ndim, 1);
+    const size_t bytes = arrays * (sizeof(ho_term_item) + most_axes * sizeof(ho_term_axis));
+    ho_term_item *on_host = calloc(bytes, 1),
+                 *on_device = ho_gpu_scratch(call, (int64_t)bytes, HO_GPU_STREAM);
+    if (!on_host) {
+        ho_gpu_fail(call, true, "out of memory on the host");
+    }
+    for (size_t k = 0; on_host && on_device && k < arrays; k++) {
+        const ho_term term = k + 1 < arrays ? sum->terms[k] : (ho_term){sum->out, 0};
+        ho_dims dims;
+        const ho_array flat = ho_flatten_term(sum, &term.array, &dims);
+        ho_term_axis *axes = (ho_term_axis *)(on_host + arrays) + k * most_axes;
+        for (int d = 0; d < flat.ndim; d++) {
+            axes[d] = (ho_term_axis){flat.shape[d], {flat.strides[d]}};
+        }
+        on_host[k] = (ho_term_item){flat.data, (ho_term_axis *)(on_device + arrays) + k * most_axes,
+                                    term.weight, flat.format, flat.ndim};
+    }
+    ho_weighted_sum_launch p = {on_device, sum->count, ho_count(sum->out.ndim, sum->out.shape)};
+    HO_CU(call, cuMemcpyHtoDAsync, on_device, on_host, bytes, HO_GPU_STREAM);
+    ho_gpu_launch(call, ho_gpu_load(call, HO_MODULE_MAP, map_names, WEIGHTED_SUM),
+                  ho_ceil_div(p.count, (int64_t)HO_STRIDED_ELEMENTS * HO_BLOCK_THREADS),
+                  HO_GPU_STREAM, &p, sizeof p);
+    free(on_host);
+    ho_gpu_free_scratch(call, on_device, HO_GPU_STREAM);
 }
 
 static int dense_step_kernel(ho_step_form form) {

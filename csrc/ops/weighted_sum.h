@@ -5,11 +5,20 @@
 #include "ops/array.h"
 
 typedef struct {
-    ho_array array; /* It has the output's shape. */
+    ho_array array;
     double weight;
 } ho_term;
 
-/* `out` is not empty. It may be the very memory of a term. */
-void ho_weighted_sum(const ho_array *out, const ho_term *terms, int64_t count);
+/* The terms broadcast to `out`, which is not empty and may be the very memory of one. */
+typedef struct {
+    ho_array out;
+    const ho_term *terms;
+    int64_t count;
+} ho_weighted_sum;
+
+/* The elements of `array` broadcast to the output, in C order, in as few dimensions as possible. */
+ho_array ho_flatten_term(const ho_weighted_sum *sum, const ho_array *array, ho_dims *dims);
+
+void ho_cpu_weighted_sum(ho_weighted_sum *sum);
 
 #endif

@@ -206,18 +206,49 @@ static int refuse_shapes(ho_operand *operand, const char *format, const char *wh
     return -1;
 }
 
-int ho_broadcast_shape(ho_operand *a, ho_operand *b, int64_t *shape) {
-    const int ndim = (int)ho_max(a->array.ndim, b->array.ndim);
+/* The shape that all the operands broadcast to, which has `ndim` dimensions. */
+static int broadcast_shape(ho_call *call, int ndim, int64_t *shape) {
     for (int back = 1; back <= ndim; back++) {
-        const int64_t first = back <= a->array.ndim ? a->array.shape[a->array.ndim - back] : 1;
-        const int64_t second = back <= b->array.ndim ? b->array.shape[b->array.ndim - back] : 1;
-        if (first != second && first != 1 && second != 1) {
-            return refuse_shapes(b, "has shape %R; it must broadcast with the shape of %s, %R",
-                                 ho_label(a), a->array.ndim, a->array.shape);
+        ho_operand *decider = NULL;
+        shape[ndim - back] = 1;
+        for (ho_operand *operand = call->operands; operand < call->operands + call->count;
+             operand++) {
+            const int64_t length =
+                back <= operand->array.ndim ? operand->array.shape[operand->array.ndim - back] : 1;
+            if (length != 1 && !decider) {
+                decider = operand;
+                shape[ndim - back] = length;
+            } else if (length != 1 && length != shape[ndim - back]) {
+                return refuse_shapes(operand,
+                                     "has shape %R; it must broadcast with the shape of %s, %R",
+                                     ho_label(decider), decider->array.ndim, decider->array.shape);
+            }
         }
-        shape[ndim - back] = first == 1 ? second : first;
     }
     return 0;
+}
+
+ho_operand *ho_call_elementwise_output(ho_call *call, PyObject *out, unsigned formats,
+                                       ho_format usual, PyObject *device) {
+    const Py_ssize_t inputs = call->count;
+    const ho_array *largest = &call->operands[0].array;
+    for (Py_ssize_t i = 1; i < inputs; i++) {
+        largest = call->operands[i].array.ndim > largest->ndim ? &call->operands[i].array : largest;
+    }
+    int64_t shape[HO_MAX_DIMS];
+    ho_operand *output = NULL;
+    if (broadcast_shape(call, largest->ndim, shape) < 0 ||
+        (out != Py_None &&
+         !(output = ho_call_add_output(call, out, formats, largest->ndim, shape))) ||
+        ho_call_place(call, device) < 0) {
+        return NULL;
+    }
+    for (Py_ssize_t i = 0; output && i < inputs; i++) {
+        if (ho_require_separate(output, &call->operands[i], true) < 0) {
+            return NULL;
+        }
+    }
+    return output ? output : ho_call_allocate(call, usual, largest->ndim, shape, largest);
 }
 
 int ho_require_broadcast(ho_operand *operand, ho_operand *to) {

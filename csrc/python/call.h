@@ -41,8 +41,10 @@ int ho_call_place(ho_call *call, PyObject *device);
 ho_operand *ho_call_allocate(ho_call *call, ho_format format, int ndim, const int64_t *shape,
                              const ho_array *like);
 
-/* The shape that two operands broadcast to. It has as many dimensions as the one with more. */
-int ho_broadcast_shape(ho_operand *a, ho_operand *b, int64_t *shape);
+/* Places a call whose operands so far are inputs that broadcast, and adds its output: `out`, of one
+ * of these formats, or a new array of the usual one. */
+ho_operand *ho_call_elementwise_output(ho_call *call, PyObject *out, unsigned formats,
+                                       ho_format usual, PyObject *device);
 
 /* Refuses an operand that does not broadcast to the shape of another. */
 int ho_require_broadcast(ho_operand *operand, ho_operand *to);

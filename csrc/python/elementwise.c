@@ -2,7 +2,6 @@
 #include "python/call.h"
 
 #include "ops/map.h"
-#include "ops/weighted_sum.h"
 
 typedef struct {
     ho_map map;
@@ -23,29 +22,16 @@ static void map_on_gpu(ho_gpu_call *gpu, bool staged, void *context) {
  */
 static PyObject *run_map(ho_call *call, map_task *task, ho_format format, PyObject *out,
                          PyObject *device) {
-    const Py_ssize_t inputs = call->count;
-    ho_operand *first = &call->operands[0], *last = &call->operands[inputs - 1];
-    const ho_array *largest = last->array.ndim > first->array.ndim ? &last->array : &first->array;
-    int64_t shape[HO_MAX_DIMS];
-    const int ndim = largest->ndim;
-    int status = ho_broadcast_shape(first, last, shape);
-
-    ho_operand *output = NULL;
-    if (status == 0 && out != Py_None) {
-        status = (output = ho_call_add_output(call, out, 1u << format, ndim, shape)) ? 0 : -1;
-        for (Py_ssize_t i = 0; i < inputs && status == 0; i++) {
-            status = ho_require_separate(output, &call->operands[i], true);
-        }
-    }
-    if (status < 0 || ho_call_place(call, device) < 0 ||
-        (!output && !(output = ho_call_allocate(call, format, ndim, shape, largest)))) {
+    const ho_operand *output = ho_call_elementwise_output(call, out, 1u << format, format, device);
+    if (!output) {
         return ho_call_finish(call, -1, NULL, NULL);
     }
     task->arrays[0] = output->array;
     for (int k = 0; k < HO_MAP_OPERANDS; k++) {
         task->map.formats[k] = task->arrays[k].format;
     }
-    status = ho_call_run(call, (ho_runner){map_on_cpu, map_on_gpu}, task, ho_count(ndim, shape));
+    const int64_t elements = ho_count(output->array.ndim, output->array.shape);
+    const int status = ho_call_run(call, (ho_runner){map_on_cpu, map_on_gpu}, task, elements);
     return ho_call_finish(call, status, output, out);
 }
 
@@ -132,79 +118,10 @@ static PyObject *cast(PyObject *Py_UNUSED(module), PyObject *args) {
     return run_unary((ho_map){.kind = HO_CAST, .cast = how}, x, HO_FLOATS, format, out, device);
 }
 
-typedef struct {
-    const ho_array *out;
-    ho_term *terms;
-    Py_ssize_t count;
-} sum_task;
-
-static ho_outcome sum_on_cpu(const ho_call *Py_UNUSED(call), void *context) {
-    const sum_task *task = context;
-    ho_weighted_sum(task->out, task->terms, task->count);
-    return HO_DONE;
-}
-
-static int run_weighted_sum(ho_call *call, sum_task *task, PyObject *arrays, PyObject *weights,
-                            PyObject *out, ho_operand **output) {
-    const ho_array *first = &call->operands[0].array;
-    ho_format format = HO_F32;
-    for (Py_ssize_t i = 0; i < task->count; i++) {
-        ho_operand *term = ho_call_add(call, PyTuple_GET_ITEM(arrays, i), "arrays", i, HO_INPUTS);
-        if (!term || ho_require_shape(term, first->ndim, first->shape, "arrays[0]") < 0) {
-            return -1;
-        }
-        if (term->device != HO_HOST) {
-            return ho_refuse(term, PyExc_ValueError, "is on a GPU; weighted_sum takes host arrays");
-        }
-        format = i == 0 || term->array.format == format ? term->array.format : HO_F32;
-        task->terms[i] = (ho_term){term->array, PyFloat_AsDouble(PyTuple_GET_ITEM(weights, i))};
-        if (PyErr_Occurred()) {
-            return -1;
-        }
-    }
-    *output = out == Py_None ? ho_call_allocate(call, format, first->ndim, first->shape, NULL)
-                             : ho_call_add_output(call, out, HO_FLOATS, first->ndim, first->shape);
-    int status = *output ? ho_call_place(call, Py_None) : -1;
-    for (Py_ssize_t i = 0; i < task->count && status == 0; i++) {
-        status = ho_require_separate(*output, &call->operands[i], true);
-    }
-    if (status < 0) {
-        return -1;
-    }
-    task->out = &(*output)->array;
-    return ho_call_run(call, (ho_runner){sum_on_cpu, NULL}, task,
-                       ho_count(first->ndim, first->shape));
-}
-
-static PyObject *weighted_sum(PyObject *Py_UNUSED(module), PyObject *args) {
-    PyObject *arrays, *weights, *out;
-    if (!PyArg_ParseTuple(args, "O!O!O", &PyTuple_Type, &arrays, &PyTuple_Type, &weights, &out)) {
-        return NULL;
-    }
-    const Py_ssize_t count = PyTuple_GET_SIZE(arrays);
-    if (count == 0 || PyTuple_GET_SIZE(weights) != count) {
-        return PyErr_Format(
-            PyExc_ValueError,
-            "arrays has length %zd and weights %zd; they must have the same length, at least 1",
-            count, PyTuple_GET_SIZE(weights));
-    }
-    ho_call call;
-    if (ho_call_init(&call, count + 1) < 0) {
-        return NULL;
-    }
-    sum_task task = {.terms = PyMem_New(ho_term, count), .count = count};
-    ho_operand *output = NULL;
-    const int status = task.terms ? run_weighted_sum(&call, &task, arrays, weights, out, &output)
-                                  : (PyErr_NoMemory(), -1);
-    PyMem_Free(task.terms);
-    return ho_call_finish(&call, status, output, out);
-}
-
 static PyMethodDef methods[] = {
     {"logaddexp", logaddexp, METH_VARARGS, NULL},
     {"classify", classify, METH_VARARGS, NULL},
     {"cast", cast, METH_VARARGS, NULL},
-    {"weighted_sum", weighted_sum, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
 
