@@ -113,7 +113,7 @@ class Algorithm:
             raise TypeError(
                 f"{label()} has dtype {param_dtype}; it must be bfloat16, float16 or float32"
             )
-        dtypes: dict[str, str] = dict.fromkeys(self.moments, options["state_dtype"])
+        dtypes = dict.fromkeys(self.moments, str(options["state_dtype"]))
         if options.get("amsgrad"):
             dtypes["max_exp_avg_sq"] = options["state_dtype"]
         if options["rounding"] == "remainder" and param_dtype != "float32":

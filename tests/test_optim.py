@@ -10,7 +10,8 @@ import pytest
 
 import halfops
 from backends import DeviceMirror, require_cuda
-from training_runs import BF16, NumpyRun, assert_same_bits, random_arrays
+from cuda_driver import EMULATED, emulator
+from training_runs import BF16, DeviceRun, NumpyRun, assert_same_bits, random_arrays
 
 SHAPES = [(20,), (3, 5)]
 
@@ -138,6 +139,19 @@ def test_bad_grads_change_nothing(params, grads, error, message, limit):
     with pytest.raises(error, match=message):
         optimizer.step(grads)
     np.testing.assert_equal((params, optimizer.state_dict()), before)
+
+
+@pytest.mark.cuda
+@pytest.mark.skipif(not EMULATED, reason="the emulator counts the calls")
+@pytest.mark.parametrize(("limit", "waits"), [(None, 0), (1.0, 1)])
+def test_only_clipping_waits_for_the_gpu_and_only_once(limit, waits):
+    def count():
+        return emulator["cuStreamSynchronize"] + emulator["cuCtxSynchronize"]
+
+    run = DeviceRun("Adam", [ONES] * 30, max_grad_norm=limit).train([0])
+    before = count()
+    run.optimizer.step(run.grads)
+    assert count() - before == waits
 
 
 @pytest.mark.cuda
