@@ -8,9 +8,13 @@ from collections.abc import Callable
 import numpy as np
 
 import halfops
-from harness import best_times
+from harness import Call, best_times
+from libraries import TORCH, installed, module
 
 MEMORY_ELEMENTS = 1 << 24
+TENSORS = 1000
+# Name, unit, the most that it should be, and how to measure it.
+Cost = tuple[str, str, float, Callable[[], float]]
 
 
 def in_fresh_process(code: str) -> float:
@@ -45,11 +49,32 @@ print((peak() - before) / 1024)
 """)
 
 
-def microseconds_per_tensor() -> float:
-    count = 1000
-    lists = [[np.ones(8, halfops.bfloat16) for _ in range(count)] for _ in range(4)]
-    call = functools.partial(halfops.adam_step, *lists, step=1)
-    return 1e6 * best_times({"step": call}, repeats=9)["step"] / count
+def tiny_arrays() -> list[np.ndarray]:
+    return [np.ones(8, halfops.bfloat16) for _ in range(TENSORS)]
+
+
+def bare_step() -> Call:
+    return functools.partial(halfops.adam_step, *(tiny_arrays() for _ in range(4)), step=1)
+
+
+def numpy_step(max_grad_norm: float | None) -> Call:
+    optimizer = halfops.optim.AdamW(tiny_arrays(), max_grad_norm=max_grad_norm)
+    return functools.partial(optimizer.step, tiny_arrays())
+
+
+def torch_step(max_grad_norm: float | None) -> Call:
+    torch = module(TORCH)
+    params = [torch.ones(8, dtype=torch.bfloat16, requires_grad=True) for _ in range(TENSORS)]
+    for param in params:
+        param.grad = torch.ones_like(param)
+    return halfops.torch.AdamW(params, max_grad_norm=max_grad_norm).step
+
+
+def per_tensor(name: str, make_step: Callable[..., Call], *arguments: object) -> Cost:
+    def microseconds() -> float:
+        return 1e6 * best_times({"step": make_step(*arguments)}, repeats=9)["step"] / TENSORS
+
+    return f"{name}, per tensor of 8 elements", "µs", 5, microseconds
 
 
 def first_use(name: str) -> Callable[[], float]:
@@ -57,12 +82,18 @@ def first_use(name: str) -> Callable[[], float]:
     return functools.partial(milliseconds_once, setup, f"np.{name}(x)")
 
 
-# Name, unit, the most that it should be, and how to measure it.
-COSTS: list[tuple[str, str, float, Callable[[], float]]] = [
+COSTS: list[Cost] = [
     ("import halfops, after NumPy", "ms", 15, lambda: milliseconds_once("", "import halfops")),
     *((f"first use of np.{name}", "ms", 5, first_use(name)) for name in ("exp", "log", "tanh")),
-    ("Adam, per tensor of 8 elements", "µs", 5, microseconds_per_tensor),
+    per_tensor("adam_step", bare_step),
+    per_tensor("halfops.optim.AdamW", numpy_step, None),
+    per_tensor("halfops.optim.AdamW with clipping", numpy_step, 1.0),
 ]
+if installed(TORCH):
+    COSTS += [
+        per_tensor("halfops.torch.AdamW", torch_step, None),
+        per_tensor("halfops.torch.AdamW with clipping", torch_step, 1.0),
+    ]
 if sys.platform == "linux":
     COSTS += [
         (

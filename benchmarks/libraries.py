@@ -4,6 +4,8 @@ import functools
 import importlib
 import importlib.util
 import math
+import os
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +16,7 @@ import eigen
 import halfops
 
 OURS, TORCH, ML_DTYPES, NUMPY = "halfops", "PyTorch", "ml_dtypes", "NumPy float32"
-JAX, NUMKONG, EIGEN = "JAX", "NumKong", "Eigen float32"
+JAX, NUMKONG, EIGEN, DEEPSPEED = "JAX", "NumKong", "Eigen float32", "DeepSpeed"
 MODULES = {
     OURS: "halfops",
     TORCH: "torch",
@@ -22,15 +24,30 @@ MODULES = {
     NUMPY: "numpy",
     JAX: "jax",
     NUMKONG: "numkong",
+    DEEPSPEED: "deepspeed",
 }
 # The others use one thread whatever they are given, but for NumPy's matrix products.
-THREADED = {OURS, TORCH, JAX}
+THREADED = {OURS, TORCH, JAX, DEEPSPEED}
 
 
 def installed(library: str) -> bool:
     if library == EIGEN:
         return eigen.is_installed()
-    return importlib.util.find_spec(MODULES[library]) is not None
+    found = importlib.util.find_spec(MODULES[library]) is not None
+    return found and (library != DEEPSPEED or deepspeed_adam() is not None)
+
+
+@functools.cache
+def deepspeed_adam() -> Any:
+    """A DeepSpeedCPUAdam, which compiles its kernel on first use, or None if that fails."""
+    # It runs ninja, which pip puts beside the interpreter.
+    os.environ["PATH"] += os.pathsep + os.path.dirname(sys.executable)
+    try:
+        optimizer = importlib.import_module("deepspeed.ops.adam").DeepSpeedCPUAdam
+        return optimizer([module(TORCH).zeros(1)])
+    except Exception as error:
+        print(f"DeepSpeed's CPU Adam does not build, and is left out: {error!r}", file=sys.stderr)
+        return None
 
 
 def module(library: str) -> Any:
@@ -108,6 +125,7 @@ _CONVERT: dict[str, Callable[[np.ndarray], Any]] = {
     OURS: np.copy,
     NUMPY: np.copy,
     TORCH: _to_torch,
+    DEEPSPEED: _to_torch,
     ML_DTYPES: _to_ml_dtypes,
     JAX: lambda x: module(JAX).numpy.asarray(_to_ml_dtypes(x)),
     NUMKONG: _to_numkong,

@@ -11,7 +11,9 @@ import numpy as np
 import eigen
 import halfops
 import halfops.special
+from halfops import _core
 from libraries import (
+    DEEPSPEED,
     EIGEN,
     JAX,
     ML_DTYPES,
@@ -20,6 +22,7 @@ from libraries import (
     OURS,
     TORCH,
     Operand,
+    deepspeed_adam,
     installed,
     module,
     rows_of,
@@ -146,6 +149,14 @@ def torch_adamw(*tensors: list[Any]) -> None:
     torch._fused_adamw_(*tensors, [], steps, lr=1e-3, weight_decay=0.01, **options)
 
 
+def deepspeed_adamw(*tensors: list[Any]) -> None:
+    """Likewise the kernel behind DeepSpeedCPUAdam, which takes one parameter at a time."""
+    optimizer = deepspeed_adam()
+    update = optimizer.ds_opt_adam.adam_update
+    for each in zip(*tensors, strict=True):
+        update(optimizer.opt_id, 10, 1e-3, 0.9, 0.999, 1e-8, 0.01, True, *each)
+
+
 def our_adamw(*arrays: list[np.ndarray]) -> None:
     halfops.adam_step(*arrays, step=10, weight_decay=0.01, decoupled_weight_decay=True)
 
@@ -160,8 +171,9 @@ def adam(name: str, shapes: Callable[[int], Any], state: str) -> Row:
     return Row(
         f"Adam, {state} moments, {name}",
         operands("bfloat16"),
-        {OURS: our_adamw, TORCH: torch_adamw},
-        STREAMING,
+        {OURS: our_adamw, TORCH: torch_adamw, DEEPSPEED: deepspeed_adamw},
+        # DeepSpeed has vector code for bfloat16 on the other instruction sets.
+        STREAMING + times({DEEPSPEED: 4 if _core.get_cpu_target() == "avx2" else 1}, FROM_MEMORY),
         traffic=14 if state == "bfloat16" else 22,
         other_operands={TORCH: operands(state)},
     )
