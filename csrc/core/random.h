@@ -27,12 +27,21 @@ HO_INLINE ho_random_key ho_make_random_key(uint64_t stream, uint64_t step) {
 }
 
 #if defined(HO_LANES)
-/* 32 bits for each index. The multipliers are those of MurmurHash3's last stage. */
-HO_INLINE vu vu_random(ho_random_key key, vu index) {
-    vu x = vu_add(vu_mul(index, vu_set(0x9e3779b1)), vu_set(key.first));
+/* The counters of consecutive indices are this far apart, so a loop can add instead of multiply. */
+#define HO_COUNTER_STRIDE 0x9e3779b1u
+HO_INLINE vu vu_random_counter(ho_random_key key, vu index) {
+    return vu_add(vu_mul(index, vu_set(HO_COUNTER_STRIDE)), vu_set(key.first));
+}
+
+/* 32 bits for each counter. The multipliers are those of MurmurHash3's last stage. */
+HO_INLINE vu vu_random_at(ho_random_key key, vu x) {
     x = vu_add(vu_mul(vu_xor(x, vu_shr(x, 16)), vu_set(0x85ebca6b)), vu_set(key.second));
     x = vu_mul(vu_xor(x, vu_shr(x, 13)), vu_set(0xc2b2ae35));
     return vu_xor(x, vu_shr(x, 16));
+}
+
+HO_INLINE vu vu_random(ho_random_key key, vu index) {
+    return vu_random_at(key, vu_random_counter(key, index));
 }
 
 /* Three 16-bit draws from one word. Any two of them are independent. */

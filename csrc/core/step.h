@@ -79,10 +79,16 @@ HO_INLINE vf vf_master(ho_step_form form, const vf x[HO_SLOTS]) {
                                                    : vf_join_master(x[HO_PARAM], x[HO_REMAINDER]);
 }
 
+/* The direction in which the parameter moves, as a quotient that is yet to be taken. */
+typedef struct {
+    vf numerator, denominator;
+} vf_direction;
+
 /* A step has two halves. In each, x holds what vf_load_as gives for each slot, and receives what
  * vf_store_rounded takes. The first updates the moments, and returns the parameter's direction from
  * their values before rounding. */
-HO_INLINE vf vf_step_moments(ho_step_form form, ho_step_scalars s, vf x[HO_SLOTS], vu random) {
+HO_INLINE vf_direction vf_step_moments(ho_step_form form, ho_step_scalars s, vf x[HO_SLOTS],
+                                       vu random) {
     vf grad = vf_mul(x[HO_GRAD], vf_set(s.grad_scale));
     if (s.grad_decay != 0) {
         grad = vf_fma(vf_master(form, x), vf_set(s.grad_decay), grad);
@@ -103,13 +109,15 @@ HO_INLINE vf vf_step_moments(ho_step_form form, ho_step_scalars s, vf x[HO_SLOTS
         x[HO_MAX_SQUARES] = vf_round_state(form, HO_MAX_SQUARES, squares, vu_third_draw(random));
     }
 
-    return vf_div(direction, vf_fma(vf_sqrt(squares), vf_set(s.root_scale), vf_set(s.eps)));
+    const vf_direction quotient = {direction,
+                                   vf_fma(vf_sqrt(squares), vf_set(s.root_scale), vf_set(s.eps))};
+    return quotient;
 }
 
 HO_INLINE void vf_step_param(ho_step_form form, ho_step_scalars s, vf x[HO_SLOTS], vu random,
-                             vf direction) {
-    const vf param =
-        vf_fma(direction, vf_set(s.step_size), vf_mul(vf_master(form, x), vf_set(s.param_scale)));
+                             vf_direction direction) {
+    const vf param = vf_fma(vf_div(direction.numerator, direction.denominator), vf_set(s.step_size),
+                            vf_mul(vf_master(form, x), vf_set(s.param_scale)));
     if (form.formats[HO_REMAINDER] != HO_ABSENT) {
         const vu master = vf_carry_to_bf16(param, vu_set(0));
         x[HO_PARAM] = vf_from_bits(vu_add(master, vu_set(0x8000)));

@@ -5,18 +5,29 @@
 #include "kernels/block.h"
 
 /* Few enough elements for the prefetchers to see all the arrays as streams. */
-enum { STEP_PIECE = 128 };
+enum { STEP_PIECE = 256 };
+
+HO_INLINE void step_random(ho_random_key key, const ho_block *block, int64_t start, int64_t end,
+                           vu *random) {
+    vu counter = vu_random_counter(key, block_indices(block, start));
+    for (int64_t i = start; i < end; i += HO_LANES) {
+        *random++ = vu_random_at(
+            key, block->indices ? vu_random_counter(key, block_indices(block, i)) : counter);
+        counter = vu_add(counter, vu_set(HO_LANES * HO_COUNTER_STRIDE));
+    }
+}
 
 /* The whole step is too long a chain of dependent operations for a CPU to overlap, so each part
- * runs over a piece. The arguments are copies, which the stores cannot alias. */
+ * runs over a piece, and the square root and the division are in different ones. The arguments are
+ * copies, which the stores cannot alias. */
 HO_INLINE void step_elements(ho_step_form form, ho_step_scalars scalars, ho_block block) {
-    vu random[STEP_PIECE / HO_LANES];
-    vf directions[STEP_PIECE / HO_LANES], x[HO_SLOTS];
+    vu random[STEP_PIECE / HO_LANES] = {vu_set(0)};
+    vf_direction directions[STEP_PIECE / HO_LANES];
+    vf x[HO_SLOTS];
     for (int64_t start = 0; start < block.count; start += STEP_PIECE) {
         const int64_t end = ho_min(start + STEP_PIECE, block.count);
-        for (int64_t i = start, v = 0; i < end; i += HO_LANES, v++) {
-            random[v] =
-                form.stochastic ? vu_random(scalars.key, block_indices(&block, i)) : vu_set(0);
+        if (form.stochastic) {
+            step_random(scalars.key, &block, start, end, random);
         }
         for (int64_t i = start, v = 0; i < end; i += HO_LANES, v++) {
             vf_load_slots(form, ~0u, block.data, i, x);

@@ -5,7 +5,8 @@
 #include "core/formats.h"
 #include "runtime/platform.h"
 
-enum { MAGNITUDE = 0x7fff, INFINITE = 0x7f80 };
+enum { MAGNITUDE = 0x7fff, INFINITE = 0x7f80, MIN_NORMAL = 0x80 };
+enum { BLOCK = 512 };
 
 uint16_t ho_bf16_from_f64_flagged(double value, unsigned *flags) {
     const uint32_t wide = ho_f32_bits(ho_f32_round_to_odd(value));
@@ -18,22 +19,24 @@ uint16_t ho_bf16_from_f64_flagged(double value, unsigned *flags) {
     return bits;
 }
 
-static uint32_t make_entry(uint32_t argument, double value) {
+static void set_entry(ho_function_table *table, uint32_t argument, double value) {
     unsigned flags = isnan(value) && (argument & MAGNITUDE) <= INFINITE  ? HO_FP_INVALID
                      : isinf(value) && (argument & MAGNITUDE) < INFINITE ? HO_FP_DIVIDE
                                                                          : 0;
-    const uint16_t bits = ho_bf16_from_f64_flagged(value, &flags);
-    return flags << 16 | bits;
+    table->results[argument] = ho_bf16_from_f64_flagged(value, &flags);
+    table->flags[argument] = (uint8_t)flags;
 }
 
 /* A run of infinities is float64 overflowing, not a run of poles. */
-static void mark_overflows(ho_function_table *table) {
+static void finish_flags(ho_function_table *table) {
+    table->all_flags = 0;
     for (uint32_t i = 0; i < HO_TABLE_ENTRIES; i++) {
-        uint32_t *const entry = &table->entries[i];
-        if (*entry >> 16 == HO_FP_DIVIDE && (i & MAGNITUDE) != 0 &&
-            ((uint16_t)entry[-1] == (uint16_t)*entry || (uint16_t)entry[1] == (uint16_t)*entry)) {
-            *entry = HO_FP_OVERFLOW << 16 | (uint16_t)*entry;
+        const uint16_t *result = &table->results[i];
+        if (table->flags[i] == HO_FP_DIVIDE && (i & MAGNITUDE) != 0 &&
+            (result[-1] == *result || result[1] == *result)) {
+            table->flags[i] = HO_FP_OVERFLOW;
         }
+        table->all_flags |= table->flags[i];
     }
 }
 
@@ -44,11 +47,10 @@ static ho_function_table *build(double (*formula)(double), const double *values)
     }
     const ho_fp_state saved = ho_fp_enter();
     for (uint32_t i = 0; i < HO_TABLE_ENTRIES; i++) {
-        table->entries[i] =
-            make_entry(i, formula ? formula(ho_bf16_to_f32((uint16_t)i)) : values[i]);
+        set_entry(table, i, formula ? formula(ho_bf16_to_f32((uint16_t)i)) : values[i]);
     }
     ho_fp_leave(saved);
-    mark_overflows(table);
+    finish_flags(table);
     return table;
 }
 
@@ -57,26 +59,50 @@ ho_function_table *ho_table_from_values(const double *values) { return build(NUL
 
 /* Plain loads: a vector gather is no faster, and on some processors far slower. The arguments are
  * volatile so that the compiler does not imitate one, at half the speed. */
-unsigned ho_table_kernel(char *const *data, int64_t count, const void *table) {
-    const uint32_t *entries = ((const ho_function_table *)table)->entries;
-    const volatile uint16_t *x = (const uint16_t *)data[0];
-    uint16_t *y = (uint16_t *)data[1];
-    uint32_t seen = 0;
+static void look_up(const uint16_t *results, const volatile uint16_t *x, uint16_t *y,
+                    int64_t count) {
     int64_t i = 0;
-    for (; i + 8 <= count; i += 8) {
+    for (; i + 16 <= count; i += 16) {
         HO_UNROLL
-        for (int j = 0; j < 8; j += 2) {
-            const uint32_t first = entries[x[i + j]], second = entries[x[i + j + 1]];
+        for (int j = 0; j < 16; j += 2) {
             /* Memory operations are the limit, so two results share a store. */
-            const uint16_t pair[] = {(uint16_t)first, (uint16_t)second};
-            memcpy(y + i + j, pair, sizeof pair);
-            seen |= first | second;
+            const uint32_t pair = results[x[i + j]] + ((uint32_t)results[x[i + j + 1]] << 16);
+            memcpy(y + i + j, &pair, sizeof pair);
         }
     }
     for (; i < count; i++) {
-        const uint32_t entry = entries[x[i]];
-        y[i] = (uint16_t)entry;
-        seen |= entry;
+        y[i] = results[x[i]];
     }
-    return seen >> 16;
+}
+
+/* Only a result that is tiny or not finite can have a flag. The compiler vectorises this. */
+static bool may_have_flags(const uint16_t *y, int64_t count) {
+    int16_t least = MAGNITUDE;
+    for (int64_t i = 0; i < count; i++) {
+        /* The addition wraps infinities and NaNs around to the bottom. */
+        const int16_t rotated = (int16_t)((y[i] + (MAGNITUDE + 1 - INFINITE)) & MAGNITUDE);
+        least = (int16_t)(rotated < least ? rotated : least);
+    }
+    return least <= MIN_NORMAL + (MAGNITUDE + 1 - INFINITE);
+}
+
+unsigned ho_table_kernel(char *const *data, int64_t count, const void *context) {
+    const ho_function_table *table = context;
+    unsigned flags = 0;
+    uint16_t kept[BLOCK];
+    for (int64_t start = 0; start < count; start += BLOCK) {
+        const int64_t part = ho_min(BLOCK, count - start);
+        const uint16_t *x = (const uint16_t *)data[0] + start;
+        uint16_t *y = (uint16_t *)data[1] + start;
+        if (x == y) {
+            x = memcpy(kept, x, (size_t)part * sizeof *x);
+        }
+        look_up(table->results, x, y, part);
+        if (flags != table->all_flags && may_have_flags(y, part)) {
+            for (int64_t i = 0; i < part; i++) {
+                flags |= table->flags[((const volatile uint16_t *)x)[i]];
+            }
+        }
+    }
+    return flags;
 }

@@ -6,9 +6,11 @@
 
 enum { HO_TABLE_ENTRIES = 1 << 16 };
 
-/* Indexed by the argument's bits. An entry has the result's bits below its HO_FP_* flags. */
+/* Indexed by the argument's bits. */
 typedef struct {
-    uint32_t entries[HO_TABLE_ENTRIES];
+    uint16_t results[HO_TABLE_ENTRIES];
+    uint8_t flags[HO_TABLE_ENTRIES]; /* HO_FP_* */
+    unsigned all_flags;
 } ho_function_table;
 
 /* Each rounds the function's float64 values once, and returns memory for free(), or NULL if there
