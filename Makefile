@@ -17,6 +17,7 @@ groups = $(addprefix $(VENV)/.group-,$(1) $(WITH))
 
 .PHONY: build setup demo test exhaustive bench lint lint-python lint-c clean
 .PHONY: build-sanitized test-cuda-emulated check-kernels check-packages
+.PHONY: test-sanitized test-pool-races
 .PRECIOUS: $(VENV)/.group-%
 
 build: $(call groups,build)
@@ -48,6 +49,16 @@ include tests/targets/rules.mk tests/targets/windows.mk
 test-cuda-emulated: build-sanitized $(EMULATOR)/libcuda.so.1 $(call groups,test)
 	HALFOPS_TEST_CUDA=emulated LD_LIBRARY_PATH=$(CURDIR)/$(EMULATOR) \
 		$(SANITIZED_PYTEST) -m cuda $(ARGS)
+
+test-sanitized: build-sanitized $(call groups,test)
+	$(SANITIZED_PYTEST) -m "not cuda and not unsanitized" $(ARGS)
+
+# ThreadSanitizer in gcc 12 cannot cope with the address randomisation of recent kernels.
+test-pool-races:
+	@mkdir -p build
+	$(CC) -std=c11 -O2 -g -Wall -Wextra -Werror -fsanitize=thread -Icsrc -o build/pool_races \
+		tests/faults/pool_races.c $(addprefix csrc/runtime/,pool.c platform_posix.c platform_cpu.c)
+	$$(setarch -R true 2>/dev/null && echo setarch -R) build/pool_races
 
 check-kernels: build
 	$(BIN)/python tools/check_kernels.py

@@ -3,6 +3,7 @@
 import io
 import locale
 import math
+import os
 from decimal import Decimal, localcontext
 
 import numpy as np
@@ -77,7 +78,7 @@ def test_a_locale_with_a_decimal_comma(read):
         except locale.Error:
             continue
     else:
-        pytest.skip("no locale with a decimal comma is installed")
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("no locale has a decimal comma")
     try:
         assert read(["1.5", "257.00000000000000000001"]).astype(str).tolist() == ["1.5", "258.0"]
     finally:

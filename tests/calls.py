@@ -1,0 +1,169 @@
+"""A call for every kernel, for the tests that put them all in the same unusual circumstances."""
+
+import functools
+import itertools
+from typing import NamedTuple
+
+import numpy as np
+
+import halfops
+from backends import map_arrays
+from samples import BFLOAT16, DTYPES, FLOAT32, FLOAT64, array_of
+
+REDUCTIONS = ["sum", "mean", "var", "std", "norm", "logsumexp", "min", "max", "argmin", "argmax"]
+ROUNDINGS = ["nearest", "toward_zero", "up", "down", "stochastic"]
+UFUNCS = {
+    ufunc
+    for ufunc in vars(np._core.umath).values()
+    if isinstance(ufunc, np.ufunc) and not ufunc.signature and any("e" in t for t in ufunc.types)
+}
+
+
+class Call(NamedTuple):
+    function: object
+    args: tuple
+    kwargs: dict
+
+    def __repr__(self):
+        args, kwargs = map_arrays(lambda x: f"{x.dtype}{list(x.shape)}", (self.args, self.kwargs))
+        return f"{self.function!r} of {args}, {kwargs}"
+
+    def outcome(self, place=np.copy):
+        """Runs on copies made by `place`. Returns the bytes of them and of the result."""
+        arrays = []
+
+        def copy(array):
+            arrays.append(place(array))
+            return arrays[-1]
+
+        args, kwargs = map_arrays(copy, (self.args, self.kwargs))
+        with np.errstate(all="ignore"):
+            map_arrays(arrays.append, _as_array(self.function(*args, **kwargs)))
+        return [array.tobytes() for array in arrays]
+
+
+def _as_array(result):
+    return np.asarray(result) if isinstance(result, np.generic) else result
+
+
+def call(function, *args, **kwargs):
+    return Call(function, args, kwargs)
+
+
+@functools.lru_cache(maxsize=32)
+def _sample(shape, dtype, scale=1.0):
+    values = np.random.default_rng(0).uniform(0.25, 2, shape)
+    return array_of(values * scale, dtype)
+
+
+def elementwise_calls(length, scale=1.0):
+    """The halfops.* functions that keep the shape, each with an `out`."""
+    for dtype in DTYPES:
+        x = _sample(length, dtype, scale)
+        for function in (halfops.logaddexp, halfops.logaddexp2):
+            yield call(function, x, x[::-1], out=x)
+            yield call(function, x, 0.5, out=x)
+        for function in (halfops.isnan, halfops.isinf, halfops.isfinite):
+            yield call(function, x, out=np.ones(length, bool))
+        yield call(halfops.weighted_sum, [x, x[::-1]], [0.25, 0.5], out=x)
+    for source, target in itertools.product([*DTYPES, FLOAT64], repeat=2):
+        x, out = _sample(length, source, scale), np.zeros(length, target)
+        for rounding in ROUNDINGS:
+            yield call(halfops.cast, x, target, rounding=rounding, seed=1, out=out)
+        yield call(halfops.cast, x, target, flush_subnormals=True, out=out)
+
+
+def step_calls(length, scale=1.0):
+    for dtypes in itertools.product(DTYPES, DTYPES, [BFLOAT16, FLOAT32]):
+        param, grad, state = (_sample(length, dtype, scale) for dtype in dtypes)
+        options = [{"rounding": "stochastic"}, {"rounding": "nearest"}]
+        if param.dtype == BFLOAT16:
+            options.append({"remainder": np.zeros(length, np.int16)})
+        for option in options:
+            yield call(halfops.adam_step, param, grad, state, state, step=2, **option)
+            yield call(halfops.adagrad_step, param, grad, state, step=2, **option)
+        yield call(halfops.adam_step, param, grad, state, state, step=2, max_exp_avg_sq=state)
+
+
+def reduction_calls(length, scale=1.0):
+    for dtype, shape in itertools.product(DTYPES, [(length,), (5, length)]):
+        x = _sample(shape, dtype, scale)
+        for axis in range(x.ndim):
+            kept = shape[:axis] + shape[axis + 1 :]
+            for name in REDUCTIONS:
+                result = np.int64 if "arg" in name else dtype if name in ("min", "max") else FLOAT32
+                yield call(getattr(halfops, name), x, axis, out=np.zeros(kept, result))
+            for order in (1, np.inf):
+                yield call(halfops.norm, x, axis, ord=order)
+            for function in (halfops.softmax, halfops.log_softmax):
+                yield call(function, x, axis, out=x)
+                yield call(function, x, axis, where=np.arange(length) % 3 != 1, out=x)
+
+
+def ufunc_calls(length, scale=1.0):
+    x, rows = (_sample(shape, BFLOAT16, scale) for shape in [length, (5, length)])
+    for ufunc in sorted(UFUNCS, key=repr):
+        inputs, outputs = next(types for types in ufunc.types if "e" in types).split("->")
+        args, out = (
+            tuple(x if code == "e" else np.ones(length, code) for code in codes)
+            for codes in (inputs, outputs)
+        )
+        yield call(ufunc, *args, out=out)
+        if inputs == "ee":
+            yield call(ufunc, x, x[0], out=out)
+            yield call(ufunc, x[0], x, out=out)
+    for ufunc in (np.add, np.multiply, np.maximum, np.fmin, np.logaddexp, np.subtract):
+        yield call(ufunc.reduce, x)
+        yield call(ufunc.reduce, x, dtype=BFLOAT16)
+        yield call(ufunc.reduce, rows, 0, dtype=BFLOAT16, out=x)
+        yield call(ufunc.accumulate, x, dtype=BFLOAT16, out=x)
+
+
+def cast_calls(length, scale=1.0):
+    x = _sample(length, BFLOAT16, scale)
+    for code in "?bBhHiIlLefd":
+        other = _sample(length, np.dtype(code), scale)
+        yield call(np.copyto, other, x, casting="unsafe")
+        yield call(np.copyto, x, other, casting="unsafe")
+    for other in (np.zeros(length, code) for code in ["F", "D", BFLOAT16.newbyteorder()]):
+        yield call(np.copyto, other, x)
+
+
+def product_calls(length, scale=1.0):
+    x = _sample(length, BFLOAT16, scale)
+    yield call(np.dot, x, x)
+    yield call(np.vecdot, x, x)
+    for side in (1, 3, 9, 40) if length < 5000 else (1, 9):
+        wide, tall, square, short = (
+            _sample(shape, BFLOAT16)
+            for shape in [(side, length), (length, side), (side, side), side]
+        )
+        yield call(np.matmul, wide, x, out=short)
+        yield call(np.matmul, x, tall, out=short)
+        yield call(np.matmul, short, wide, out=x)
+        yield call(np.matmul, wide, tall, out=square)
+        yield call(np.matmul, square, wide, out=wide)
+
+
+def order_calls(length, scale=1.0):
+    x = _sample(length, BFLOAT16, scale)
+    for kind in ("quicksort", "stable"):
+        yield call(np.ndarray.sort, x, kind=kind)
+    for function in (np.argsort, np.argmax, np.argmin, np.nonzero, np.count_nonzero):
+        yield call(function, x)
+    yield call(np.ndarray.byteswap, x, inplace=True)
+
+
+FAMILIES = {
+    "elementwise": elementwise_calls,
+    "steps": step_calls,
+    "reductions": reduction_calls,
+    "ufuncs": ufunc_calls,
+    "casts": cast_calls,
+    "products": product_calls,
+    "order": order_calls,
+}
+
+
+def every_call(length, scale=1.0):
+    return [each for family in FAMILIES.values() for each in family(length, scale)]

@@ -1,0 +1,262 @@
+"""Faults that need a process to themselves. test_faults.py runs each by its name."""
+
+import contextlib
+import ctypes
+import gc
+import itertools
+import os
+import signal
+import sys
+import threading
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import halfops
+from calls import call
+from halfops import _core
+from samples import BFLOAT16, FLOAT32, normal
+
+process = ctypes.CDLL(None)
+
+
+def thread_count():
+    return len(os.listdir("/proc/self/task"))
+
+
+def refuse_after(count):
+    """Lets the extension have `count` more allocations or threads. See refusals.c."""
+    maps = Path("/proc/self/maps").read_text().splitlines()
+    ranges = [line.split()[0] for line in maps if line.endswith(os.path.realpath(_core.__file__))]
+    bounds = (int(bound, 16) for bound in (ranges[0].split("-")[0], ranges[-1].split("-")[1]))
+    process.refuse_after(*map(ctypes.c_size_t, bounds), ctypes.c_long(count))
+
+
+def stop_refusing():
+    process.stop_refusing.restype = ctypes.c_bool
+    return process.stop_refusing()
+
+
+class MallocInfo(ctypes.Structure):
+    _fields_ = (("counts", ctypes.c_size_t * 10),)
+
+
+def heap_bytes():
+    """What malloc has handed out, by the count of AddressSanitizer or else of glibc."""
+    gc.collect()
+    if sanitized := getattr(process, "__sanitizer_get_current_allocated_bytes", None):
+        sanitized.restype = ctypes.c_size_t
+        return sanitized()
+    process.mallinfo2.restype = MallocInfo
+    counts = process.mallinfo2().counts
+    mapped, in_arenas = counts[4], counts[7]
+    return mapped + in_arenas
+
+
+def threads_cannot_start():
+    work = call(halfops.logaddexp, normal(1 << 20, BFLOAT16), 1.0)
+    halfops.set_num_threads(1)
+    expected, before = work.outcome(), thread_count()
+    halfops.set_num_threads(4)
+    for granted in (0, 1):
+        refuse_after(granted)
+        assert work.outcome() == expected
+        assert stop_refusing()
+        assert thread_count() == before + granted
+    assert work.outcome() == expected
+    assert thread_count() == before + 3
+
+
+def allocating_calls():
+    """One for each place where the extension calls malloc or calloc for host arrays."""
+    x = normal(1 << 20, BFLOAT16)
+    return [
+        call(halfops.sum, x),
+        call(halfops.softmax, x, where=x > 0),
+        call(np.add.reduce, x[:60_000].reshape(3, -1), 0, BFLOAT16),
+        call(np.sort, x),
+        call(np.sort, x[:1000], kind="stable"),
+        call(np.argsort, x[:1000]),
+        call(lambda x: halfops.asarray(halfops.to_dlpack(x)), x[:10]),
+    ]
+
+
+def malloc_fails():
+    """Each allocation of each call fails in turn. The call raises, or does without."""
+    halfops.set_num_threads(1)
+    for work in allocating_calls():
+        expected = work.outcome()
+        for granted in itertools.count():
+            refuse_after(granted)
+            with contextlib.suppress(MemoryError):
+                assert work.outcome() == expected, work
+            if not stop_refusing():
+                break
+        assert granted > 0, f"{work} allocates nothing"
+        assert work.outcome() == expected, work
+
+    zeros = np.zeros(3, BFLOAT16)
+    for first_use_of_a_table in (lambda: np.cosh(zeros), lambda: halfops.tabulate(np.exp)(zeros)):
+        refuse_after(0)
+        with pytest.raises(MemoryError):
+            first_use_of_a_table()
+        assert stop_refusing()
+        assert first_use_of_a_table().tolist() == [1, 1, 1]
+
+
+def python_allocator_fails():
+    """A step that runs out of memory, at any point, has updated every parameter or none."""
+    import _testcapi
+
+    def arrays():
+        return [[np.ones((2,) * 7, dtype) for _ in range(12)] for dtype in (BFLOAT16, "f", "f")]
+
+    def state(lists):
+        return [x.tobytes() for each in lists for x in each]
+
+    before, after = arrays(), arrays()
+    halfops.adagrad_step(*after, step=1, lr=0.5)
+    failures = 0
+    for granted in range(150):
+        lists = arrays()
+        _testcapi.set_nomemory(granted, granted + 1)
+        try:
+            try:
+                halfops.adagrad_step(*lists, step=1, lr=0.5)
+            finally:
+                _testcapi.remove_mem_hooks()
+        except MemoryError:
+            failures += 1
+            assert state(lists) == state(before)
+        else:
+            assert state(lists) == state(after)
+    assert 36 <= failures < 150
+
+
+def fork_during_a_parallel_call():
+    halfops.set_num_threads(3)
+    x = np.broadcast_to(np.ones(1 << 16, BFLOAT16), (1 << 8, 1 << 16))
+    totals, started, done = set(), threading.Event(), threading.Event()
+
+    def keep_the_pool_busy():
+        while not done.is_set():
+            totals.add(float(halfops.sum(x)))
+            started.set()
+
+    busy = threading.Thread(target=keep_the_pool_busy, daemon=True)
+    busy.start()
+    started.wait()
+    for _ in range(5):
+        if (child := os.fork()) == 0:
+            signal.alarm(120)
+            os._exit(0 if halfops.sum(x) == x.size and thread_count() == 3 else 1)
+        assert os.waitpid(child, 0)[1] == 0
+    done.set()
+    busy.join()
+    assert totals == {x.size}
+
+
+def assert_is_interrupted(function, *args):
+    """The handler raises when it runs for the third time. Had the call not looked for signals, it
+    would run just once, afterwards. The timer counts CPU time, however busy the machine is."""
+    runs = itertools.count(1)
+
+    def handler(number, frame):
+        if next(runs) == 3:
+            signal.default_int_handler(number, frame)
+
+    signal.signal(signal.SIGVTALRM, handler)
+    signal.setitimer(signal.ITIMER_VIRTUAL, 0.005, 0.005)
+    with pytest.raises(KeyboardInterrupt):
+        function(*args)
+    signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+
+
+def ctrl_c():
+    row = np.ones(1 << 16, BFLOAT16)
+    rows = np.broadcast_to(row, (1 << 20, row.size))
+    for count in (1, 3):
+        halfops.set_num_threads(count)
+        for function in (halfops.sum, halfops.var, halfops.argmax):
+            assert_is_interrupted(function, rows)
+        assert halfops.sum(rows[:64]) == 64 * row.size
+    halfops.set_num_threads(1)
+    assert_is_interrupted(halfops.logaddexp, rows[: 1 << 14], 0.5)
+    assert_is_interrupted(halfops.softmax, rows[: 1 << 14])
+
+    # A call that writes to the caller's arrays finishes first.
+    grad = rows[: 1 << 10]
+    param, state = np.zeros(grad.shape, BFLOAT16), np.zeros(grad.shape, BFLOAT16)
+    signal.signal(signal.SIGVTALRM, signal.default_int_handler)
+    signal.setitimer(signal.ITIMER_VIRTUAL, 0.01)
+    with pytest.raises(KeyboardInterrupt):
+        halfops.adagrad_step(param, grad, state, step=1, lr=1, rounding="nearest")
+    assert param.min() == param.max() == -1
+
+
+def nothing_leaks():
+    x, wide, deep = normal(40, BFLOAT16), normal(40, FLOAT32), normal((2,) * 7, BFLOAT16)
+    param, state, square = x.copy(), np.zeros_like(wide), normal((6, 6), BFLOAT16)
+    longer, scalar, many, view = normal(300, BFLOAT16), x[0], [x] * 12, memoryview(wide)
+    exported = halfops.to_dlpack(x)
+    succeeding = [
+        lambda: (halfops.sum(x), halfops.var(deep, (0, 2)), halfops.argmax(view)),
+        lambda: halfops.softmax(exported, where=x > 0),
+        lambda: halfops.logaddexp(x, 0.5, out=param),
+        lambda: halfops.cast(x, FLOAT32),
+        lambda: halfops.weighted_sum(many, [0.5] * 12),
+        lambda: halfops.adagrad_step([param], [x], [state], step=1),
+        lambda: (halfops.asarray(halfops.to_dlpack(x)), exported.__dlpack__()),
+        lambda: (x * 2, np.exp(x), x + wide, x.sum(), np.add.reduce(deep, 0, BFLOAT16)),
+        lambda: (square @ square, x.dot(x), np.sort(longer), np.argsort(longer)),
+        lambda: (x.astype(FLOAT32), x[:2].astype(str).astype(BFLOAT16), x[:2].tolist()),
+        lambda: (scalar * 2, scalar < 1, hash(scalar), f"{scalar} {scalar:.1f}", round(scalar)),
+        lambda: (halfops.bfloat16("1.5"), halfops.bfloat16(10**30), scalar.__reduce__()),
+    ]
+    failing = [
+        lambda: halfops.sum(deep, 9),
+        lambda: halfops.sum(exported, dtype=np.int8),
+        lambda: halfops.max(x, out=state),
+        lambda: halfops.softmax(x, where=view),
+        lambda: halfops.logaddexp(x, deep),
+        lambda: halfops.cast(x, FLOAT32, device="tpu"),
+        lambda: halfops.weighted_sum([*many, None], [0.5] * 13),
+        lambda: halfops.adam_step(param, x, state, state, step=1),
+        lambda: exported.__dlpack__(stream=1),
+        lambda: halfops.bfloat16("junk"),
+        lambda: scalar + None,
+        lambda: x @ square,
+    ]
+
+    def run(rounds):
+        for _ in range(rounds):
+            for work in succeeding:
+                work()
+            for work in failing:
+                try:
+                    work()
+                except (TypeError, ValueError, BufferError):
+                    continue
+                raise AssertionError(f"line {work.__code__.co_firstlineno} raised nothing")
+
+    watched = [x, wide, deep, param, state, square, longer, scalar, many, view, exported]
+    watched += [BFLOAT16, type(BFLOAT16), halfops.bfloat16, FLOAT32, np.dtype(bool)]
+    watched += [np.dtype(np.int8), np.dtype(np.int64), TypeError, ValueError, NotImplemented]
+
+    def measure():
+        return heap_bytes(), sys.getallocatedblocks(), [*map(sys.getrefcount, watched)]
+
+    rounds = 10**5 // len(succeeding + failing) + 1
+    run(200)
+    heap, blocks, references = measure()
+    run(rounds)
+    heap_after, blocks_after, references_after = measure()
+    assert references_after == references, (references, references_after)
+    # One leak in one of the calls would cost a block, or at least 8 bytes, in every round.
+    assert blocks_after - blocks < rounds / 4, blocks_after - blocks
+    assert heap_after - heap < rounds * 8, heap_after - heap
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]]()

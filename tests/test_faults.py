@@ -1,0 +1,84 @@
+"""Resources that run out, signals, forks, other threads, and modes that other libraries set."""
+
+import os
+import platform
+import subprocess
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import halfops
+from calls import FAMILIES, every_call
+from oracles import peer
+from processes import ROOT, output_of
+
+FAULTS = ROOT / "tests" / "faults"
+with_glibc = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs Linux and glibc")
+
+
+@pytest.fixture(scope="module")
+def refusals(tmp_path_factory):
+    """The environment that puts refusals.c ahead of libc, and of AddressSanitizer if it is on."""
+    library = tmp_path_factory.mktemp("faults") / "refusals.so"
+    command = ["cc", "-shared", "-fPIC", "-o", library, FAULTS / "refusals.c", "-ldl"]
+    subprocess.run(command, env=os.environ | {"LD_PRELOAD": ""}, check=True)
+    return {
+        "LD_PRELOAD": f"{library} {os.environ.get('LD_PRELOAD', '')}",
+        "ASAN_OPTIONS": f"{os.environ.get('ASAN_OPTIONS', '')}:verify_asan_link_order=0",
+    }
+
+
+@with_glibc
+@pytest.mark.parametrize("scenario", ["threads_cannot_start", "malloc_fails"])
+def test_the_system_refuses(scenario, refusals):
+    output_of(FAULTS / "scenarios.py", scenario, **refusals)
+
+
+@with_glibc
+@pytest.mark.parametrize("scenario", ["fork_during_a_parallel_call", "ctrl_c", "nothing_leaks"])
+def test_in_a_process_of_its_own(scenario):
+    output_of(FAULTS / "scenarios.py", scenario)
+
+
+@with_glibc
+def test_python_allocator_fails():
+    pytest.importorskip("_testcapi", reason="this Python was installed without its test modules")
+    output_of(FAULTS / "scenarios.py", "python_allocator_fails")
+
+
+def test_eight_threads_in_every_kernel():
+    """The calls are long enough to release the GIL, and some to compete for the pool."""
+    halfops.set_num_threads(3)
+    calls, barrier = every_call(9001), threading.Barrier(8)
+    expected = [hash(tuple(call.outcome())) for call in calls]
+
+    def outcomes(_):
+        barrier.wait()
+        return [hash(tuple(call.outcome())) for call in calls]
+
+    with ThreadPoolExecutor(8) as pool:
+        assert list(pool.map(outcomes, range(8))) == [expected] * 8
+
+
+def is_numpys_own(call):
+    """A reduction that returns float32 runs NumPy's float32 loop, in the caller's mode."""
+    widening = (np.add.reduce, np.multiply.reduce, np.logaddexp.reduce)
+    return call.function in widening and "dtype" not in call.kwargs
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_kernel_keeps_subnormals_when_the_caller_flushes_them(family, cpu_target):
+    torch = peer("torch")
+    calls = [call for call in FAMILIES[family](77, scale=2.0**-128) if not is_numpys_own(call)]
+    expected = [call.outcome() for call in calls]
+    if not torch.set_flush_denormal(True):
+        pytest.skip("this processor has no flush-to-zero mode")
+    try:
+        for call, wanted in zip(calls, expected, strict=True):
+            assert call.outcome() == wanted, call
+            with np.errstate(under="ignore"):
+                assert (np.float32(2e-38) / np.float32(4)).tobytes() == bytes(4), call
+    finally:
+        torch.set_flush_denormal(False)
