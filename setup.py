@@ -50,9 +50,12 @@ def is_stale(output: str, inputs: list[str]) -> bool:
 
 class BuildExtension(build_ext):
     def run(self) -> None:
-        # Python's own flags ask for debug information, which is several times the code's size.
-        wants_debug = self.inplace or self.editable_mode or self.debug or "CFLAGS" in os.environ
-        self.flags = FLAGS if wants_debug else [*FLAGS, "-g0"]
+        # Python's own flags ask for debug information, which is several times the code's size and
+        # slow to compile. A build in place keeps the line numbers.
+        if self.debug or "CFLAGS" in os.environ:
+            self.flags = FLAGS
+        else:
+            self.flags = [*FLAGS, "-g1" if self.inplace or self.editable_mode else "-g0"]
         super().run()
 
     def use_clang_cl(self) -> None:

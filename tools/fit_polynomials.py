@@ -33,5 +33,6 @@ def fit(function: Function, low: float, high: float, fixed: list[float], degree:
 
 if __name__ == "__main__":
     fit(np.exp, -0.3466, 0.3466, [1, 1], 6)
+    fit(np.exp, -0.3466, 0.3466, [1], 5)
     fit(np.exp2, -0.5, 0.5, [1], 6)
     fit(np.log1p, 0, 1, [0, 1], 10)

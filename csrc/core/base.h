@@ -37,6 +37,9 @@
 #define HO_UNLIKELY(condition) (condition)
 #endif
 
+/* A hint to fetch the memory some bytes past a pointer, which need not exist. */
+#define HO_PREFETCH(pointer, bytes) __builtin_prefetch((const char *)(pointer) + (bytes))
+
 #define HO_COUNT_OF(array) (sizeof(array) / sizeof((array)[0]))
 
 /* The GPU needs an element's natural alignment, and would copy byte by byte if not told so. */

@@ -40,6 +40,21 @@ HO_INLINE vf vf_exp_nonpositive(vf x) {
     return vf_exp_assemble(p, shifted, vf_lt(x, vf_set(-104)));
 }
 
+/* e^x for x <= 0, as a term of a sum that is at least 1: within 3e-7 of its value, or under 2^-120.
+ */
+HO_INLINE vf vf_exp_term(vf x) {
+    x = vf_max(x, vf_set(-84));
+    const vf shifted = vf_fma(x, vf_set((float)HO_LOG2E), vf_set(0x1.8p23f));
+    const vf r = vf_fma(vf_sub(shifted, vf_set(0x1.8p23f)), vf_set(-(float)HO_LN2), x);
+    vf p = vf_set(0x1.0fa32cp-7f);
+    p = vf_horner(p, r, 0x1.573a22p-5f);
+    p = vf_horner(p, r, 0x1.555a7ap-3f);
+    p = vf_horner(p, r, 0x1.fffdc6p-2f);
+    p = vf_horner(p, r, 0x1.fffff6p-1f);
+    p = vf_horner(p, r, 1);
+    return vf_from_bits(vu_add(vf_bits(p), vu_shl(vf_bits(shifted), 23)));
+}
+
 /* 2^x for x <= 0 or NaN, within about 1 ulp. */
 HO_INLINE vf vf_exp2_nonpositive(vf x) {
     const vf shifted = vf_add(x, vf_set(HO_EXP_SHIFTER));

@@ -41,8 +41,7 @@ HO_INLINE vu fold_step(ho_fold fold, vu so_far, vf x, vu index, vu center, vf sc
         const vf d = vf_fma(x, scale, vf_neg(vf_from_bits(center)));
         return vf_bits(fold == HO_FOLD_SQUARE ? vf_fma(d, d, sum) : vf_add(sum, d));
     }
-    case HO_FOLD_EXP:
-        return vf_bits(vf_add(sum, vf_exp_nonpositive(vf_sub(x, vf_from_bits(center)))));
+    case HO_FOLD_EXP: return vf_bits(vf_add(sum, vf_exp_term(vf_sub(x, vf_from_bits(center)))));
     case HO_FOLD_FIND:
     case HO_FOLD_NEGATED_FIND: {
         const vu key = vf_key(fold == HO_FOLD_FIND ? HO_PLAIN : HO_NEGATED, x);

@@ -5,7 +5,7 @@
 #include "kernels/block.h"
 
 /* Few enough elements for the prefetchers to see all the arrays as streams. */
-enum { STEP_PIECE = 256 };
+enum { STEP_PIECE = 256, STEP_AHEAD = 512 };
 
 HO_INLINE void step_random(ho_random_key key, const ho_block *block, int64_t start, int64_t end,
                            vu *random) {
@@ -14,6 +14,16 @@ HO_INLINE void step_random(ho_random_key key, const ho_block *block, int64_t sta
         *random++ = vu_random_at(
             key, block->indices ? vu_random_counter(key, block_indices(block, i)) : counter);
         counter = vu_add(counter, vu_set(HO_LANES * HO_COUNTER_STRIDE));
+    }
+}
+
+/* Keeps memory busy during the parts that touch little of it. */
+HO_INLINE void step_prefetch(ho_step_form form, const ho_block *block, int64_t i) {
+    HO_UNROLL
+    for (int slot = 0; slot < HO_SLOTS; slot++) {
+        if (HO_LANES > 1 && form.formats[slot] != HO_ABSENT) {
+            HO_PREFETCH(block->data[slot], (i + STEP_AHEAD) * ho_format_size(form.formats[slot]));
+        }
     }
 }
 
@@ -31,6 +41,7 @@ HO_INLINE void step_elements(ho_step_form form, ho_step_scalars scalars, ho_bloc
         }
         for (int64_t i = start, v = 0; i < end; i += HO_LANES, v++) {
             vf_load_slots(form, ~0u, block.data, i, x);
+            step_prefetch(form, &block, i);
             directions[v] = vf_step_moments(form, scalars, x, random[v]);
             vf_store_slots(form, HO_MOMENT_SLOTS, block.data, i, x);
         }

@@ -75,15 +75,17 @@ static void look_up(const uint16_t *results, const volatile uint16_t *x, uint16_
     }
 }
 
-/* Only a result that is tiny or not finite can have a flag. The compiler vectorises this. */
-static bool may_have_flags(const uint16_t *y, int64_t count) {
+/* Only a result that is tiny can have underflowed, and only one that is not finite can have another
+ * flag. The compiler vectorises this. */
+static bool may_have_flags(const uint16_t *y, int64_t count, unsigned wanted) {
     int16_t least = MAGNITUDE;
     for (int64_t i = 0; i < count; i++) {
         /* The addition wraps infinities and NaNs around to the bottom. */
         const int16_t rotated = (int16_t)((y[i] + (MAGNITUDE + 1 - INFINITE)) & MAGNITUDE);
         least = (int16_t)(rotated < least ? rotated : least);
     }
-    return least <= MIN_NORMAL + (MAGNITUDE + 1 - INFINITE);
+    const int zero = MAGNITUDE + 1 - INFINITE;
+    return wanted & HO_FP_UNDERFLOW ? least <= zero + MIN_NORMAL : least < zero;
 }
 
 unsigned ho_table_kernel(char *const *data, int64_t count, const void *context) {
@@ -98,7 +100,7 @@ unsigned ho_table_kernel(char *const *data, int64_t count, const void *context) 
             x = memcpy(kept, x, (size_t)part * sizeof *x);
         }
         look_up(table->results, x, y, part);
-        if (flags != table->all_flags && may_have_flags(y, part)) {
+        if (flags != table->all_flags && may_have_flags(y, part, table->all_flags & ~flags)) {
             for (int64_t i = 0; i < part; i++) {
                 flags |= table->flags[((const volatile uint16_t *)x)[i]];
             }
