@@ -202,6 +202,14 @@ def test_torch_tensor(dtype):
     assert_updated_in_place(as_tensor, dtype)
 
 
+@pytest.mark.parametrize("shape", [(), (1,), (2, 3)])
+def test_lazily_negated_tensor_is_refused(shape):
+    negated = peer("torch").full(shape, 1 + 2j).conj().imag
+    with pytest.raises(ValueError, match=r"^x .*resolve_neg"):
+        halfops.max(negated)
+    assert halfops.max(negated.resolve_neg()) == -2
+
+
 def test_torch_round_trip_shares_memory():
     torch = peer("torch")
     tensor = torch.zeros(4, 6, dtype=torch.bfloat16)[1:, ::2]

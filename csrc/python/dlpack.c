@@ -11,7 +11,7 @@ static const uint8_t codes[HO_ABSENT] = {
 
 static const char LEGACY[] = "dltensor", VERSIONED[] = "dltensor_versioned";
 
-static PyObject *exchange_name, *dlpack_name, *device_name;
+static PyObject *exchange_name, *dlpack_name, *device_name, *is_neg_name;
 
 /* A capsule that still has one of these names owns its tensor. A consumer renames it. */
 static void destroy_capsule(PyObject *capsule) {
@@ -178,11 +178,7 @@ static PyObject *request_capsule(PyObject *method, bool on_gpu) {
     return capsule;
 }
 
-int ho_import_dlpack(ho_operand *operand, PyObject *object) {
-    const int exchanged = import_by_exchange(operand, object);
-    if (exchanged) {
-        return exchanged;
-    }
+static int import_by_method(ho_operand *operand, PyObject *object) {
     PyObject *method = ho_optional_attribute(object, dlpack_name);
     if (!method) {
         return PyErr_Occurred() ? -1 : 0;
@@ -202,6 +198,32 @@ int ho_import_dlpack(ho_operand *operand, PyObject *object) {
         ho_learn_stream(operand, object);
     }
     return 1;
+}
+
+/* PyTorch negates z.conj().imag by a flag, which DLPack drops. Such a view skips the real parts, so
+ * a dense array of several elements is spared the question. */
+static int refuse_if_negated(ho_operand *operand, PyObject *object) {
+    const ho_array *array = &operand->array;
+    if (ho_is_dense(array) && ho_count(array->ndim, array->shape) != 1) {
+        return 0;
+    }
+    PyObject *method = ho_optional_attribute(object, is_neg_name);
+    PyObject *answer = method ? PyObject_CallNoArgs(method) : NULL;
+    if (answer == Py_True) {
+        ho_refuse(operand, PyExc_ValueError,
+                  "has a pending negation, which DLPack would drop; pass its .resolve_neg()");
+    }
+    Py_XDECREF(answer);
+    Py_XDECREF(method);
+    return PyErr_Occurred() ? -1 : 0;
+}
+
+int ho_import_dlpack(ho_operand *operand, PyObject *object) {
+    int status = import_by_exchange(operand, object);
+    if (status == 0) {
+        status = import_by_method(operand, object);
+    }
+    return status > 0 && refuse_if_negated(operand, object) < 0 ? -1 : status;
 }
 
 typedef struct {
@@ -304,5 +326,6 @@ int ho_init_dlpack(PyObject *Py_UNUSED(module)) {
     exchange_name = PyUnicode_InternFromString("__dlpack_c_exchange_api__");
     dlpack_name = PyUnicode_InternFromString("__dlpack__");
     device_name = PyUnicode_InternFromString("__dlpack_device__");
-    return exchange_name && dlpack_name && device_name ? 0 : -1;
+    is_neg_name = PyUnicode_InternFromString("is_neg");
+    return exchange_name && dlpack_name && device_name && is_neg_name ? 0 : -1;
 }
