@@ -88,6 +88,14 @@ def test_bad_axis(backend, name):
         refused(ValueError, "axis", function, matrix(), (1, -1))
 
 
+@pytest.mark.parametrize("value", [np.array([1, 1]), np.array(1.0)], ids=repr)
+def test_array_in_place_of_an_int(value):
+    refused(TypeError, "axis", halfops.sum, matrix(), value)
+    for key in "step", "seed":
+        arguments = step_arguments("adam_step") | {key: value}
+        step_refused(TypeError, key, halfops, "adam_step", arguments)
+
+
 @pytest.mark.parametrize("name", SELECTING)
 def test_extreme_of_nothing(backend, name):
     function = getattr(backend, name)

@@ -86,15 +86,23 @@ int ho_parse_device(PyObject *argument, int *device) {
     return status;
 }
 
+/* Every array and tensor has an __index__, so only calling it tells. */
+PyObject *ho_as_integer(PyObject *value, const char *name, const char *choices) {
+    PyObject *integer = PyBool_Check(value) ? NULL : PyNumber_Index(value);
+    if (!integer && (!PyErr_Occurred() || PyErr_ExceptionMatches(PyExc_TypeError))) {
+        PyErr_Clear();
+        PyErr_Format(PyExc_TypeError, "%s has %R; it must be %s", name, value, choices);
+    }
+    return integer;
+}
+
 int ho_parse_axis(PyObject *item, int ndim, const char *choices, int *axis) {
-    if (PyBool_Check(item) || !PyIndex_Check(item)) {
-        PyErr_Format(PyExc_TypeError, "axis has %R; it must be %s", item, choices);
+    PyObject *integer = ho_as_integer(item, "axis", choices);
+    if (!integer) {
         return -1;
     }
-    const Py_ssize_t value = PyNumber_AsSsize_t(item, NULL);
-    if (value == -1 && PyErr_Occurred()) {
-        return -1;
-    }
+    const Py_ssize_t value = PyNumber_AsSsize_t(integer, NULL);
+    Py_DECREF(integer);
     if (value >= -ndim && value < ndim) {
         *axis = (int)(value < 0 ? value + ndim : value);
         return 0;

@@ -69,6 +69,9 @@ typedef struct {
 } ho_runner;
 int ho_call_run(const ho_call *call, ho_runner runner, void *task, int64_t elements);
 
+/* A new reference to the value as an int. A bool is refused. `choices` is what would work. */
+PyObject *ho_as_integer(PyObject *value, const char *name, const char *choices);
+
 /* Reads one axis, which may be negative. `choices` is what a message says would work. */
 int ho_parse_axis(PyObject *item, int ndim, const char *choices, int *axis);
 

@@ -76,19 +76,11 @@ static int read_columns(step_task *task, PyObject *const given[COLUMNS]) {
     return 0;
 }
 
-static PyObject *as_integer(PyObject *value, const char *name) {
-    if (PyBool_Check(value) || !PyIndex_Check(value)) {
-        return PyErr_Format(PyExc_TypeError,
-                            "%s has %R; it must be an int, or a list with an int for each array",
-                            name, value);
-    }
-    return PyNumber_Index(value);
-}
-
 static int read_step_and_stream(const step_task *task, Py_ssize_t i, int64_t *step,
                                 uint64_t *stream) {
-    PyObject *count = as_integer(item(task, STEP, i), "step");
-    PyObject *seed = count ? as_integer(item(task, SEED, i), "seed") : NULL;
+    static const char choices[] = "an int, or a list with an int for each array";
+    PyObject *count = ho_as_integer(item(task, STEP, i), "step", choices);
+    PyObject *seed = count ? ho_as_integer(item(task, SEED, i), "seed", choices) : NULL;
     if (seed) {
         int overflow;
         *step = PyLong_AsLongLongAndOverflow(count, &overflow);
