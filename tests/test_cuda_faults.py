@@ -78,6 +78,14 @@ def test_old_driver():
     assert_unavailable("too old", "from cuda_driver import *; emulator['driver_version'] = 11000")
 
 
+@needs_emulator
+@pytest.mark.parametrize(("status", "cause"), [(34, "stub"), (36, "too old"), (803, "differ")])
+def test_driver_that_does_not_start(status, cause):
+    setup = "from cuda_driver import *; "
+    setup += f"library().emulator_fail(b'cuInit', c_longlong(1), {status})"
+    assert_unavailable(cause, setup)
+
+
 def test_no_device():
     require_cuda()
     setup = "from cuda_driver import *; emulator['devices'] = 0" if EMULATED else ""

@@ -7,9 +7,11 @@
 
 enum {
     NOT_INITIALIZED = 3,
-    INSUFFICIENT_DRIVER = 35,
+    STUB_LIBRARY = 34,
+    NEEDS_NEWER_DRIVER = 36,
     NO_BINARY_FOR_GPU = 209,
-    UNSUPPORTED_PTX = 222
+    UNSUPPORTED_PTX = 222,
+    DRIVER_MISMATCH = 803
 };
 /* Memory pools came with CUDA 11.2. */
 enum { OLDEST_DRIVER = 11020 };
@@ -41,7 +43,9 @@ static const char *advice(int status) {
     case NOT_INITIALIZED:
         return ": CUDA cannot be used after a fork if the parent had used it; start processes with "
                "'spawn'";
-    case INSUFFICIENT_DRIVER:
+    case STUB_LIBRARY: return ": there is no CUDA driver, only the toolkit's stub for linking";
+    case DRIVER_MISMATCH: return ": the CUDA driver's library and kernel module differ in version";
+    case NEEDS_NEWER_DRIVER:
     case UNSUPPORTED_PTX: return ": the CUDA driver is too old";
     case HO_CU_NO_DEVICE: return ": there is no CUDA device";
     case NO_BINARY_FOR_GPU: return ": halfops was not built for this GPU; see HALFOPS_CUDA_ARCHS";
