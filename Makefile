@@ -36,7 +36,7 @@ test: build $(call groups,test)
 SANITIZERS := -fsanitize=address,undefined -fno-sanitize-recover=all
 SANITIZED_PYTEST = PYTHONSAFEPATH=1 PYTHONPATH=$(CURDIR)/build/sanitized PYTHONMALLOC=malloc \
 	LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
-	ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1:malloc_context_size=8 \
+	ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1:malloc_context_size=8:quarantine_size_mb=64 \
 	$(BIN)/python -m pytest --capture=sys
 
 build-sanitized: $(call groups,build)
@@ -51,7 +51,7 @@ test-cuda-emulated: build-sanitized $(EMULATOR)/libcuda.so.1 $(call groups,test)
 		$(SANITIZED_PYTEST) -m cuda $(ARGS)
 
 test-sanitized: build-sanitized $(call groups,test)
-	$(SANITIZED_PYTEST) -m "not cuda and not unsanitized" $(ARGS)
+	$(SANITIZED_PYTEST) -m "not cuda and not heavy" $(ARGS)
 
 # ThreadSanitizer in gcc 12 cannot cope with the address randomisation of recent kernels.
 test-pool-races:

@@ -6,7 +6,7 @@ from oracles import peer
 from processes import ROOT, output_of
 
 
-@pytest.mark.unsanitized
+@pytest.mark.heavy
 def test_on_two_workers(tmp_path):
     peer("distributed")
     output_of(ROOT / "tests" / "dask_cluster.py", cwd=tmp_path)

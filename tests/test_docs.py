@@ -21,7 +21,7 @@ def program(page):
     return code
 
 
-@pytest.mark.unsanitized
+@pytest.mark.heavy
 @pytest.mark.parametrize("page", [*filter(program, PAGES)], ids=lambda page: page.name)
 def test_samples_run_and_print_what_their_comments_say(page, tmp_path):
     code = program(page)

@@ -70,7 +70,7 @@ LONG = 2**31 + 100
 
 
 # One test, since mapping the arrays costs as much as running through them.
-@pytest.mark.unsanitized
+@pytest.mark.heavy
 def test_more_than_2_to_the_31_elements():
     x, y, z = (mostly_aliased(LONG, BFLOAT16) for _ in range(3))
     x[-2:] = [-1, 4]

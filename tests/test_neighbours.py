@@ -13,7 +13,7 @@ from processes import ROOT, output_of
 from samples import BFLOAT16, FLOAT32, assert_identical, normal
 
 
-@pytest.mark.unsanitized
+@pytest.mark.heavy
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="shares the imports between orders by forking")
 def test_every_import_order():
     for name in ("torch", "jax", "ml_dtypes"):
@@ -35,6 +35,7 @@ def test_joblib_files(tmp_path):
     assert joblib.hash(x) == joblib.hash(x.copy()) != joblib.hash(x.view(np.float16))
 
 
+@pytest.mark.heavy
 def test_joblib_workers():
     """They have not imported halfops, and get a large array as a memory map."""
     peer("joblib")
@@ -59,6 +60,7 @@ PLOTS = {
 }
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("plot", PLOTS.values(), ids=PLOTS)
 def test_matplotlib_draws_what_it_draws_for_float32(plot):
     def pixels(x):

@@ -245,6 +245,8 @@ def nothing_leaks():
     watched += [np.dtype(np.int8), np.dtype(np.int64), TypeError, ValueError, NotImplemented]
 
     def measure():
+        # Python's cache of attribute look-ups keeps up to 4096 names alive.
+        (getattr(sys, "_clear_internal_caches", None) or sys._clear_type_cache)()
         return heap_bytes(), sys.getallocatedblocks(), [*map(sys.getrefcount, watched)]
 
     rounds = 10**5 // len(succeeding + failing) + 1
