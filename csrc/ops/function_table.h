@@ -19,7 +19,7 @@ ho_function_table *ho_table_from_formula(double (*formula)(double));
 ho_function_table *ho_table_from_values(const double *values);
 
 /* The kernel of an ho_loop, for aligned operands. The context is the table. */
-unsigned ho_table_kernel(char *const *data, int64_t count, const void *table);
+unsigned ho_table_kernel(char *const *data, int64_t count, const void *context);
 
 /* Rounds to bfloat16, and adds the flag for overflow or underflow to *flags. */
 uint16_t ho_bf16_from_f64_flagged(double value, unsigned *flags);

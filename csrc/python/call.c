@@ -243,11 +243,11 @@ ho_operand *ho_call_elementwise_output(ho_call *call, PyObject *out, unsigned fo
     for (Py_ssize_t i = 1; i < inputs; i++) {
         largest = call->operands[i].array.ndim > largest->ndim ? &call->operands[i].array : largest;
     }
-    int64_t shape[HO_MAX_DIMS];
+    const int ndim = largest->ndim;
+    int64_t shape[HO_MAX_DIMS] = {0};
     ho_operand *output = NULL;
-    if (broadcast_shape(call, largest->ndim, shape) < 0 ||
-        (out != Py_None &&
-         !(output = ho_call_add_output(call, out, formats, largest->ndim, shape))) ||
+    if (broadcast_shape(call, ndim, shape) < 0 ||
+        (out != Py_None && !(output = ho_call_add_output(call, out, formats, ndim, shape))) ||
         ho_call_place(call, device) < 0) {
         return NULL;
     }
@@ -256,7 +256,7 @@ ho_operand *ho_call_elementwise_output(ho_call *call, PyObject *out, unsigned fo
             return NULL;
         }
     }
-    return output ? output : ho_call_allocate(call, usual, largest->ndim, shape, largest);
+    return output ? output : ho_call_allocate(call, usual, ndim, shape, largest);
 }
 
 int ho_require_broadcast(ho_operand *operand, ho_operand *to) {
