@@ -25,6 +25,9 @@ build: $(call groups,build)
 
 setup: $(call groups,build test)
 
+# These use no GPU, and the CUDA kernels take minutes to compile.
+demo exhaustive bench: export HALFOPS_CUDA ?= 0
+
 demo: build
 	$(BIN)/python examples/train_language_model.py $(ARGS)
 
