@@ -13,19 +13,38 @@ HO_DEVICE ho_map specialised(ho_map map, ho_map_kind kind, ho_format out, ho_for
     return map;
 }
 
-/* A floating-point result, for vf_store_rounded. */
-HO_DEVICE float evaluate(const ho_map &map, float a, float b, uint32_t index) {
+/* Floating-point results, for vf_store_rounded. The doubtful ones are settled afterwards, so that
+ * no call stands between the elements' instructions. */
+template <int N>
+HO_DEVICE void evaluate(const ho_map &map, const float (&a)[N], const float (&b)[N], uint32_t index,
+                        float (&results)[N]) {
     if (map.kind == HO_CAST) {
-        return vf_cast(map.cast, a, index);
+        HO_UNROLL
+        for (int i = 0; i < N; i++) {
+            results[i] = vf_cast(map.cast, a[i], index + i);
+        }
+        return;
     }
-    bool doubtful;
     const bool base2 = map.kind == HO_LOGADDEXP2;
-    const float correction = vf_logaddexp_correction(vf_logaddexp_term(a, b, base2), base2);
-    float result = vf_logaddexp_result(map.formats[0], a, b, correction, base2, &doubtful);
-    if (map.formats[0] != HO_F32 && HO_UNLIKELY(doubtful)) {
-        result = ho_logaddexp_wide(a, b, base2);
+    uint32_t doubts = 0;
+    HO_UNROLL
+    for (int i = 0; i < N; i++) {
+        bool doubtful;
+        const float correction =
+            vf_logaddexp_correction(vf_logaddexp_term(a[i], b[i], base2), base2);
+        results[i] = vf_logaddexp_result(map.formats[0], a[i], b[i], correction, base2, &doubtful);
+        doubts |= doubtful ? 1u << i : 0;
     }
-    return vf_round_nearest(map.formats[0], result);
+    if (map.formats[0] != HO_F32 && HO_UNLIKELY(doubts)) {
+        HO_UNROLL
+        for (int i = 0; i < N; i++) {
+            results[i] = doubts >> i & 1 ? ho_logaddexp_wide(a[i], b[i], base2) : results[i];
+        }
+    }
+    HO_UNROLL
+    for (int i = 0; i < N; i++) {
+        results[i] = vf_round_nearest(map.formats[0], results[i]);
+    }
 }
 
 HO_DEVICE bool is_in_class(const ho_map &map, uint32_t bits) {
@@ -69,11 +88,12 @@ HO_DEVICE void map_element(const ho_map &map, char *const *data, const int64_t (
         a = first.get(map.formats[1], 0);
         b = load_input<1>(map, 2, data[2], offsets[2]).get(map.formats[2], 0);
     }
-    const float result = evaluate(map, a, b, index);
+    float result[1];
+    evaluate<1>(map, {a}, {b}, index, result);
     if (map.formats[0] == HO_F64) {
-        *(double *)out = result;
+        *(double *)out = result[0];
     } else {
-        vf_store_rounded(map.formats[0], out, result);
+        vf_store_rounded(map.formats[0], out, result[0]);
     }
 }
 
@@ -93,11 +113,13 @@ HO_DEVICE void map_pack(const ho_map &map, const Pack<N> &a, const Pack<N> &b, c
         }
         return;
     }
-    float results[N];
+    float first[N], second[N], results[N];
     HO_UNROLL
     for (int i = 0; i < N; i++) {
-        results[i] = evaluate(map, a.get(map.formats[1], i), b.get(map.formats[2], i), index + i);
+        first[i] = a.get(map.formats[1], i);
+        second[i] = b.get(map.formats[2], i);
     }
+    evaluate(map, first, second, index, results);
     Pack<N> pack;
     pack.set(map.formats[0], results);
     pack.store(map.formats[0], out);
@@ -134,7 +156,7 @@ template <int N> HO_DEVICE void map_dense(const ho_map_launch &p, const ho_map &
 }
 
 #define COMMON_MAP_KERNEL(name, kind, out, a, b)                                                   \
-    HO_KERNEL(ho_map_##name, ho_map_launch, 4) {                                                   \
+    HO_KERNEL(ho_map_##name, ho_map_launch, (out) == HO_F16 ? 3 : 4) {                             \
         map_dense<(out) == HO_F32 || (a) == HO_F32 ? 4 : 8>(p,                                     \
                                                             specialised(p.map, kind, out, a, b));  \
     }

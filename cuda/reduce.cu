@@ -122,7 +122,7 @@ template <ho_accumulation A, ho_format F> HO_DEVICE void reduce_columns(const ho
                             [&](const Pack<W>(&packs)[U], int valid, int64_t unit) {
                                 HO_UNROLL
                                 for (int w = 0; w < W; w++) {
-                                    make_batch<U, 1>(valid, [&](int u, int) {
+                                    make_batch<U, 1>(valid, [&packs, w](int u, int) {
                                         return packs[u].get(F, w);
                                     }).template add_to<A>(totals[w], unit, role.team);
                                 }
@@ -133,6 +133,37 @@ template <ho_accumulation A, ho_format F> HO_DEVICE void reduce_columns(const ho
         const ho_partial total = merge_team<A>(totals[w], role.low, HO_BLOCK_THREADS);
         if (first < p.outputs && role.member == 0) {
             emit<A>(p, first + w, (first + w) * p.segments + role.segment, total);
+        }
+    }
+}
+
+/* Rows of a few elements: a thread takes several outputs whole, to have enough loads in flight. */
+template <ho_accumulation A, ho_format F> HO_DEVICE void reduce_short(const ho_reduce_launch &p) {
+    constexpr int U = HO_SHORT_LENGTH;
+    const int length = (int)p.length;
+    Pack<1> packs[HO_SHORT_OUTPUTS][U];
+    HO_UNROLL
+    for (int i = 0; i < HO_SHORT_OUTPUTS; i++) {
+        const int64_t output = ho_min(piece_number(blockIdx.x, HO_SHORT_OUTPUTS, i), p.outputs - 1);
+        const char *row = p.in + offset_of(p.axes, p.kept, output, 0);
+        HO_UNROLL
+        for (int u = 0; u < U; u++) {
+            packs[i][u].load(F, row + (u < length ? u : 0) * p.axes[p.kept].strides[0]);
+        }
+    }
+    HO_UNROLL
+    for (int i = 0; i < HO_SHORT_OUTPUTS; i++) {
+        const int64_t output = piece_number(blockIdx.x, HO_SHORT_OUTPUTS, i);
+        HO_UNROLL
+        for (int u = 0; u < U; u++) {
+            prepare<A>(packs[i][u], F, p.how.preparation);
+        }
+        ho_partial total = ho_empty_partial(A);
+        make_batch<U, 1>(length, [&packs, i](int u, int) {
+            return packs[i][u].get(F, 0);
+        }).template add_to<A>(total, 0, 1);
+        if (output < p.outputs) {
+            emit<A>(p, output, output, total);
         }
     }
 }
@@ -155,6 +186,7 @@ template <ho_accumulation A> HO_DEVICE void merge_segments(const ho_reduce_launc
     HO_KERNEL(ho_rows_##A##_##F, ho_reduce_launch, HO_##A == HO_VARIANCE ? 2 : 3) {                \
         reduce_rows<HO_##A, HO_##F>(p);                                                            \
     }                                                                                              \
+    HO_KERNEL(ho_short_##A##_##F, ho_reduce_launch, 3) { reduce_short<HO_##A, HO_##F>(p); }        \
     HO_KERNEL(ho_columns_##A##_##F, ho_reduce_launch, 2) { reduce_columns<HO_##A, HO_##F>(p); }
 HO_EACH_REDUCTION(REDUCE_KERNELS)
 

@@ -37,7 +37,8 @@ def decay_rates(betas: Any) -> tuple[float, float]:
     except (TypeError, ValueError) as error:
         kind = TypeError if isinstance(error, TypeError) else ValueError
         raise kind(f"betas is {betas!r}; it must be a pair of numbers") from None
-    first, second = real("betas[0]", first), real("betas[1]", second)
+    if type(first) is not float or type(second) is not float:
+        first, second = real("betas[0]", first), real("betas[1]", second)
     if not (0 <= first < 1 and 0 <= second < 1):
         raise ValueError(f"betas is {betas!r}; each must be at least 0 and under 1")
     return first, second

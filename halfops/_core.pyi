@@ -78,14 +78,13 @@ def step(
     weight_decay: float,
     grad_scale: float,
     maximize: bool,
-    /,
-    *,
-    beta1: float = 0,
-    beta2: float = 0,
-    decoupled_weight_decay: bool = False,
-    bias_correction: bool = False,
+    beta1: float,
+    beta2: float,
+    decoupled_weight_decay: bool,
+    bias_correction: bool,
     adagrad: bool = False,
     lr_decay: float = 0,
+    /,
 ) -> None: ...
 def describe_parameters(
     params: tuple[object, ...], /

@@ -54,20 +54,10 @@ def adam_step(
     array that starts as zeros, instead gives a bfloat16 `param` the trajectory of a float32 one.
     `max_exp_avg_sq` turns on AMSGrad. A call that is refused has written nothing.
     """
-    beta1, beta2 = decay_rates(betas)
+    adam = *decay_rates(betas), decoupled_weight_decay, bias_correction
     arrays = param, grad, exp_avg, exp_avg_sq, max_exp_avg_sq, remainder
     common = _common(rounding, device, lr, eps, weight_decay, grad_scale)
-    _core.step(
-        *arrays,
-        step,
-        seed,
-        *common,
-        maximize,
-        beta1=beta1,
-        beta2=beta2,
-        decoupled_weight_decay=decoupled_weight_decay,
-        bias_correction=bias_correction,
-    )
+    _core.step(*arrays, step, seed, *common, maximize, *adam)
 
 
 def adagrad_step(
@@ -91,12 +81,5 @@ def adagrad_step(
     """Take one step of `torch.optim.Adagrad`'s formulas. The rest is as for `adam_step`."""
     arrays = param, grad, None, state_sum, None, remainder
     common = _common(rounding, device, lr, eps, weight_decay, grad_scale)
-    _core.step(
-        *arrays,
-        step,
-        seed,
-        *common,
-        maximize,
-        adagrad=True,
-        lr_decay=nonnegative("lr_decay", lr_decay),
-    )
+    no_adam, decay = (0.0, 0.0, False, False), nonnegative("lr_decay", lr_decay)
+    _core.step(*arrays, step, seed, *common, maximize, *no_adam, True, decay)

@@ -1,5 +1,6 @@
 """Reads ptxas's reports from the last build. Every kernel must have been compiled for every
-architecture, and none may spill registers on sm_90."""
+architecture, and none may use local memory on sm_90: for spilled registers, or for an array that
+did not stay in registers."""
 
 import re
 import sys
@@ -21,9 +22,9 @@ def problems(report: str) -> list[str]:
             found.append(f"not compiled for sm_{number}")
     for kernel in kernels:
         if section := sections.get((kernel, SPILL_FREE)):
-            spills = [int(count) for count in re.findall(r"(\d+) bytes spill stores", section)]
-            if max(spills):
-                found.append(f"{kernel} spills {sum(spills)} bytes on sm_{SPILL_FREE}")
+            frame = max(map(int, re.findall(r"(\d+) bytes stack frame", section)))
+            if frame:
+                found.append(f"{kernel} has {frame} bytes of local memory on sm_{SPILL_FREE}")
     return found
 
 
@@ -31,7 +32,9 @@ def main() -> int:
     failed = False
     for source in sorted(Path("cuda").glob("*.cu")):
         found = problems("".join(log.read_text() for log in CACHE.glob(f"{source.stem}-*.log")))
-        print(f"{source}: {'; '.join(found) or 'compiled for every architecture, with no spills'}")
+        print(
+            f"{source}: {'; '.join(found) or 'compiled for every architecture, all in registers'}"
+        )
         failed |= bool(found)
     return failed
 

@@ -8,7 +8,7 @@
 
 enum { HO_BLOCK_THREADS = 256, HO_WARP = 32, HO_VECTOR_BYTES = 16 };
 
-/* Reductions. X(accumulation, format), for each of which there are two kernels. */
+/* Reductions. X(accumulation, format), for each of which there are three kernels. */
 #define HO_EACH_ACCUMULATION(X, format)                                                            \
     X(SUM, format)                                                                                 \
     X(SQUARE_SUM, format)                                                                          \
@@ -20,6 +20,9 @@ enum { HO_ACCUMULATIONS = HO_ARG_EXTREME + 1 };
 /* A thread loads a batch of units before it uses any. A unit is a vector along a row, one element,
  * or HO_COLUMN_WIDTH neighbouring outputs' elements. */
 enum { HO_VECTOR_BATCH = 4, HO_ELEMENT_BATCH = 8, HO_COLUMN_BATCH = 8, HO_COLUMN_WIDTH = 4 };
+
+/* Up to this length, on one axis, a thread takes this many outputs. */
+enum { HO_SHORT_LENGTH = 4, HO_SHORT_OUTPUTS = 4 };
 
 typedef struct {
     int64_t length, strides[2]; /* in the input, and in the output */

@@ -30,6 +30,9 @@ typedef struct {
     X(adam_mixed, HO_BF16, HO_BF16, HO_F32, HO_F32, HO_ABSENT, true)                               \
     X(adam_remainder, HO_BF16, HO_BF16, HO_F32, HO_F32, HO_I16, false)                             \
     X(adam_f32, HO_F32, HO_F32, HO_F32, HO_F32, HO_ABSENT, false)                                  \
+    X(adam_f16, HO_F16, HO_F16, HO_F32, HO_F32, HO_ABSENT, true)                                   \
+    X(adagrad_bf16, HO_BF16, HO_BF16, HO_ABSENT, HO_BF16, HO_ABSENT, true)                         \
+    X(adagrad_f32, HO_F32, HO_F32, HO_ABSENT, HO_F32, HO_ABSENT, false)                            \
     X(adagrad_mixed, HO_BF16, HO_BF16, HO_ABSENT, HO_F32, HO_ABSENT, true)
 
 HO_INLINE ho_step_form ho_common_step(ho_format param, ho_format grad, ho_format momentum,

@@ -1,12 +1,21 @@
 /* The choice of kernel, teams and segments for a reduction on the GPU. */
 #include "gpu/device.h"
 
-enum { PAIRS = HO_ACCUMULATIONS * HO_INPUT_FORMATS, ROWS = 0, COLUMNS = PAIRS, MERGES = 2 * PAIRS };
+enum {
+    PAIRS = HO_ACCUMULATIONS * HO_INPUT_FORMATS,
+    ROWS = 0,
+    COLUMNS = PAIRS,
+    SHORT = 2 * PAIRS,
+    MERGES = 3 * PAIRS
+};
 #define ROWS_NAME(A, F) "ho_rows_" #A "_" #F,
 #define COLUMNS_NAME(A, F) "ho_columns_" #A "_" #F,
+#define SHORT_NAME(A, F) "ho_short_" #A "_" #F,
 #define MERGE_NAME(A, unused) "ho_merge_" #A,
-static const char *const names[] = {HO_EACH_REDUCTION(ROWS_NAME) HO_EACH_REDUCTION(COLUMNS_NAME)
-                                        HO_EACH_ACCUMULATION(MERGE_NAME, )};
+static const char *const names[] = {HO_EACH_REDUCTION(ROWS_NAME) HO_EACH_REDUCTION(
+    COLUMNS_NAME) HO_EACH_REDUCTION(SHORT_NAME) HO_EACH_ACCUMULATION(MERGE_NAME, )};
+
+_Static_assert(HO_COUNT_OF(names) <= HO_MAX_KERNELS, "a module has too many kernels");
 
 enum { BLOCK_BITS = 8, WARP_BITS = 5 };
 /* Batches that a thread should get before a merge across threads, or a second launch, pays. */
@@ -91,6 +100,13 @@ void ho_queue_reduction(ho_gpu_call *call, void *stream, const ho_reduce_plan *p
     const bool wide = p.by_columns && has_aligned_runs(&plan->kept, &plan->reduced,
                                                        (int64_t)HO_COLUMN_WIDTH * size);
     const int pair = (int)p.how.in * HO_ACCUMULATIONS + (int)p.how.accumulation;
+    p.partials = partials;
+    if (!wide && p.reduced == 1 && p.length <= HO_SHORT_LENGTH) {
+        ho_gpu_launch(call, ho_gpu_load(call, HO_MODULE_REDUCE, names, SHORT + pair),
+                      ho_ceil_div(p.outputs, (int64_t)HO_SHORT_OUTPUTS * HO_BLOCK_THREADS), stream,
+                      &p, sizeof p);
+        return;
+    }
     const ho_gpu_kernel kernel =
         ho_gpu_load(call, HO_MODULE_REDUCE, names, (wide ? COLUMNS : ROWS) + pair);
 
@@ -104,7 +120,6 @@ void ho_queue_reduction(ho_gpu_call *call, void *stream, const ho_reduce_plan *p
     p.tiles = (unsigned)tiles;
     p.segments = (unsigned)choose_segments(tiles, batches >> p.along_bits, kernel.capacity);
     if (p.segments == 1) {
-        p.partials = partials;
         ho_gpu_launch(call, kernel, tiles, stream, &p, sizeof p);
         return;
     }

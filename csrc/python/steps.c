@@ -188,39 +188,17 @@ static PyObject *run(step_task *task, PyObject *device) {
     return ho_call_finish(&call, status, NULL, NULL);
 }
 
-static PyObject *step(PyObject *Py_UNUSED(module), PyObject *args, PyObject *kwargs) {
-    static char *keywords[] = {"",
-                               "",
-                               "",
-                               "",
-                               "",
-                               "",
-                               "",
-                               "",
-                               "",
-                               "",
-                               "",
-                               "",
-                               "",
-                               "",
-                               "",
-                               "beta1",
-                               "beta2",
-                               "decoupled_weight_decay",
-                               "bias_correction",
-                               "adagrad",
-                               "lr_decay",
-                               NULL};
+static PyObject *step(PyObject *Py_UNUSED(module), PyObject *args) {
     step_task task = {0};
     ho_hyperparameters *hyper = &task.hyper;
     PyObject *given[COLUMNS], *device;
-    int maximize, decoupled = 0, bias_correction = 0, adagrad = 0;
-    if (!PyArg_ParseTupleAndKeywords(
-            args, kwargs, "OOOOOOOOpOddddp|$ddpppd", keywords, &given[HO_PARAM], &given[HO_GRAD],
-            &given[HO_MOMENTUM], &given[HO_SQUARES], &given[HO_MAX_SQUARES], &given[HO_REMAINDER],
-            &given[STEP], &given[SEED], &task.stochastic, &device, &hyper->lr, &hyper->eps,
-            &hyper->weight_decay, &hyper->grad_scale, &maximize, &hyper->beta1, &hyper->beta2,
-            &decoupled, &bias_correction, &adagrad, &hyper->lr_decay)) {
+    int maximize, decoupled, bias_correction, adagrad = 0;
+    if (!PyArg_ParseTuple(args, "OOOOOOOOpOddddpddpp|pd", &given[HO_PARAM], &given[HO_GRAD],
+                          &given[HO_MOMENTUM], &given[HO_SQUARES], &given[HO_MAX_SQUARES],
+                          &given[HO_REMAINDER], &given[STEP], &given[SEED], &task.stochastic,
+                          &device, &hyper->lr, &hyper->eps, &hyper->weight_decay,
+                          &hyper->grad_scale, &maximize, &hyper->beta1, &hyper->beta2, &decoupled,
+                          &bias_correction, &adagrad, &hyper->lr_decay)) {
         return NULL;
     }
     hyper->maximize = maximize;
@@ -236,7 +214,7 @@ static PyObject *step(PyObject *Py_UNUSED(module), PyObject *args, PyObject *kwa
 }
 
 static PyMethodDef methods[] = {
-    {"step", (PyCFunction)(void (*)(void))step, METH_VARARGS | METH_KEYWORDS, NULL},
+    {"step", step, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
 
