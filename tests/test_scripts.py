@@ -44,6 +44,7 @@ def test_demo_refuses_a_bad_file(tmp_path, content, message):
     assert str(tmp_path / "text") in line
 
 
+@pytest.mark.heavy
 def test_every_benchmark_row_runs(tmp_path):
     options = [
         "--suites",
