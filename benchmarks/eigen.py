@@ -28,9 +28,10 @@ def library() -> ctypes.CDLL:
 
 
 class Array:
-    """A float32 array with its C arguments made in advance, to keep them out of the timing."""
+    """A float32 array with the library and its C arguments made in advance, outside the timing."""
 
     def __init__(self, values: np.ndarray) -> None:
+        library()
         self.values = values.copy()
         self.pointer = ctypes.c_void_p(self.values.ctypes.data)
         self.count = ctypes.c_long(values.size)

@@ -38,7 +38,20 @@
 #endif
 
 /* A hint to fetch the memory some bytes past a pointer, which need not exist. */
-#define HO_PREFETCH(pointer, bytes) __builtin_prefetch((const char *)(pointer) + (bytes))
+#define HO_PREFETCH(pointer, bytes)                                                                \
+    __builtin_prefetch((const void *)((uintptr_t)(pointer) + (uintptr_t)(bytes)))
+
+/* One core does not keep memory busy through its own prefetcher, so a loop over a long array asks
+ * for the lines this far ahead of the `bytes` that it is working on. */
+enum { HO_STREAM_BYTES = 2048 };
+#if !defined(__CUDACC__)
+HO_INLINE void ho_stream_ahead(const void *at, int64_t bytes) {
+    HO_UNROLL
+    for (int64_t line = 0; line < bytes; line += 64) {
+        HO_PREFETCH(at, HO_STREAM_BYTES + line);
+    }
+}
+#endif
 
 #define HO_COUNT_OF(array) (sizeof(array) / sizeof((array)[0]))
 

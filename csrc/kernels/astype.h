@@ -61,6 +61,8 @@ static unsigned astype_to_f32(const void *in, void *out, int64_t count) {
     int64_t i = astype_head(out, 4, count);
     astype_any(HO_BF16, HO_F32, from, to, i);
     for (; i + 4 * HO_LANES <= count; i += 4 * HO_LANES) {
+        ho_stream_ahead(from + 2 * i, 2 * sizeof(vu));
+        ho_stream_ahead(to + 4 * i, 4 * sizeof(vu));
         HO_UNROLL for (int64_t k = 0; k < 4 * HO_LANES; k += HO_LANES) {
             vu_store(to + 4 * (i + k), vu_load_high(from + 2 * (i + k)));
         }
@@ -77,6 +79,8 @@ static unsigned astype_from_f32(const void *in, void *out, int64_t count) {
     int64_t i = astype_head(out, 2, count);
     unsigned flags = astype_any(HO_F32, HO_BF16, from, to, i);
     for (; i + ASTYPE_GROUP <= count; i += ASTYPE_GROUP) {
+        ho_stream_ahead(from + 4 * i, (int64_t)4 * ASTYPE_GROUP);
+        ho_stream_ahead(to + 2 * i, (int64_t)2 * ASTYPE_GROUP);
         vu rounded[VECTORS], unusual = vu_set(0);
         HO_UNROLL for (int64_t k = 0; k < VECTORS; k++) {
             vu low, high;

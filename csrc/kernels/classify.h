@@ -11,6 +11,7 @@ HO_INLINE void classify_halves(ho_bit_range range, const char *x, uint8_t *out, 
     const int64_t step = (int64_t)2 * HO_LANES;
     int64_t i = 0;
     for (; i + step <= count; i += step) {
+        ho_stream_ahead(x + 2 * i, sizeof(vu));
         const vu magnitudes = vu_and(vu_load(x + 2 * i), vh_set(0x7fff));
         vh_store_bools(out + i, vh_gt_signed(limit, vh_add(magnitudes, offset)));
     }

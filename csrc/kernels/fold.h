@@ -71,6 +71,12 @@ HO_INLINE uint32_t fold_row(ho_fold fold, ho_format format, const char *row, int
     }
     int i = 0;
     for (; i + HO_ROW_PARTS <= length; i += HO_ROW_PARTS) {
+        /* A second pass finds its row in the cache, and meanwhile fetches the next one. */
+        const bool second = fold == HO_FOLD_EXP || fold_is_find(fold);
+        const int64_t size = ho_format_size(format);
+        for (int64_t line = 0; line < HO_ROW_PARTS * size; line += 64) {
+            HO_PREFETCH(row, i * size + line + (second ? length * size : HO_STREAM_BYTES));
+        }
         HO_UNROLL_VECTORS
         for (int v = 0; v < FOLD_VECTORS; v++) {
             parts[v] = fold_row_step(fold, format, parts[v], row, i + v * HO_LANES, center, scale);

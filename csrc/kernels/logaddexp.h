@@ -32,6 +32,9 @@ HO_INLINE void logaddexp_block(ho_format format, bool base2, const char *a, cons
                                       vf_load_as(format, b + i * size), base2);
     }
     for (int64_t i = 0, v = 0; i < count; i += HO_LANES, v++) {
+        ho_stream_ahead(a + i * size, 1);
+        ho_stream_ahead(b + i * size, 1);
+        ho_stream_ahead(out + i * size, 1);
         staged[v] = vf_logaddexp_correction(staged[v], base2);
     }
     for (int64_t i = 0, v = 0; i < count; i += HO_LANES, v++) {

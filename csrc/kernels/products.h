@@ -49,7 +49,7 @@ HO_INLINE void dot_some_rows(int rows, const char *matrix, int64_t stride, const
             const char *const place = matrix + r * stride + 2 * k;
 #if defined(__GNUC__)
             /* The processor's own prefetcher starts afresh on each row. */
-            __builtin_prefetch((const void *)((uintptr_t)place + (uintptr_t)(rows * stride)));
+            HO_PREFETCH(place, (rows * stride));
 #endif
             dot_step(sums[r], place, vector + 2 * k);
         }

@@ -157,7 +157,13 @@ HO_INLINE void copy_sized(bool to_buffer, char *buffer, const ho_array *array, i
 
 HO_INLINE void copy(bool to_buffer, char *buffer, const ho_array *array, int64_t start,
                     int64_t count) {
-    switch (ho_format_size(array->format)) {
+    const int64_t size = ho_format_size(array->format);
+    if (array->ndim == 1 && array->strides[0] == size) {
+        char *run = array->data + start * size;
+        memcpy(to_buffer ? buffer : run, to_buffer ? run : buffer, (size_t)(count * size));
+        return;
+    }
+    switch (size) {
     case 1: copy_sized(to_buffer, buffer, array, start, count, 1); break;
     case 2: copy_sized(to_buffer, buffer, array, start, count, 2); break;
     case 4: copy_sized(to_buffer, buffer, array, start, count, 4); break;

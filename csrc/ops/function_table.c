@@ -63,6 +63,8 @@ static void look_up(const uint16_t *results, const volatile uint16_t *x, uint16_
                     int64_t count) {
     int64_t i = 0;
     for (; i + 16 <= count; i += 16) {
+        ho_stream_ahead((const uint16_t *)x + i, 32);
+        ho_stream_ahead(y + i, 32);
         HO_UNROLL
         for (int j = 0; j < 16; j += 2) {
             /* Memory operations are the limit, so two results share a store. */
