@@ -17,7 +17,8 @@ HO_DEVICE const ho_step_item &find_item(const ho_step_launch &p) {
 template <int N>
 HO_DEVICE void step_pack(const ho_step_item &item, ho_step_form form, int64_t first) {
     const ho_step_scalars scalars = item.scalars;
-    const uint32_t index = item.first_index + (uint32_t)first;
+    /* A pack lies within one group of the random bits. */
+    vu random = vu_random_state(scalars.key, item.first_index + (uint32_t)first);
     char *at[HO_SLOTS];
     Pack<N> packs[HO_SLOTS] = {};
     HO_UNROLL
@@ -35,7 +36,8 @@ HO_DEVICE void step_pack(const ho_step_item &item, ho_step_form form, int64_t fi
         for (int slot = 0; slot < HO_SLOTS; slot++) {
             x[slot] = packs[slot].get(form.formats[slot], i);
         }
-        vf_step(form, scalars, x, index + i);
+        vf_step(form, scalars, x, random);
+        random *= HO_ELEMENT_MULTIPLIER;
         HO_UNROLL
         for (int slot = 0; slot < HO_SLOTS; slot++) {
             results[slot][i] = x[slot];
@@ -54,7 +56,7 @@ HO_DEVICE void step_element(const ho_step_item &item, ho_step_form form, char *c
                             int64_t element, uint32_t index) {
     float x[HO_SLOTS];
     vf_load_slots(form, ~0u, data, element, x);
-    vf_step(form, item.scalars, x, item.first_index + index);
+    vf_step(form, item.scalars, x, vu_random_state(item.scalars.key, item.first_index + index));
     vf_store_slots(form, HO_STEP_WRITES, data, element, x);
 }
 

@@ -257,6 +257,21 @@ def test_overlapping_arrays(backend, name):
 
 
 @each_step
+@pytest.mark.parametrize("spacing", [3, 100, 5000])
+def test_one_shared_element_is_found_among_many_arrays(name, spacing):
+    names, count = STEP_ARRAYS[name], 60
+    memory = np.ones(spacing * count * len(names), BFLOAT16)
+    rng = np.random.default_rng(spacing)
+    starts = spacing * rng.permutation(count * len(names)).reshape(len(names), count)
+    lists = [[memory[start : start + 3] for start in row] for row in starts]
+    lists[1][:9] = [np.ones(3, BFLOAT16) for _ in range(9)]  # Some lie far from the others.
+    getattr(halfops, name)(*lists, step=1)
+    for i in np.flatnonzero(starts[0] > 0):
+        lists[-1][7] = memory[starts[0, i] - 2 : starts[0, i] + 1]
+        refused(ValueError, "overlaps", getattr(halfops, name), *lists, step=1)
+
+
+@each_step
 def test_bad_remainder(backend, name):
     good, zeros = step_arguments(name), np.zeros((4, 6), np.int16)
     for error, words, changes in [

@@ -131,6 +131,18 @@ def test_stochastic_rounding_is_unbiased_and_independent(backend, kind, dtype):
     assert np.abs(correlations).max() < 5 / np.sqrt(size)
 
 
+@pytest.mark.parametrize("grad", [7.3, -0.61])
+def test_no_two_roundings_in_a_neighbourhood_are_correlated(kind, grad):
+    """Neighbours share a hash, so this looks at every pair of places, in every pair of arrays."""
+    shape = (1 << 13, 64)
+    arrays = each_of(lambda array: np.tile(array, shape), make_arrays(kind, 1))
+    arrays["grad"] = full(shape, grad, BFLOAT16)
+    step(halfops, arrays)
+    columns = np.hstack([as_float64(arrays[name]) for name in ["param", *STATE_NAMES[kind][:2]]])
+    correlations = np.corrcoef(columns.T) - np.eye(columns.shape[1])
+    assert np.abs(correlations).max() < 5.5 / np.sqrt(shape[0])
+
+
 def test_each_step_has_random_bits_of_its_own(backend, kind):
     """The state does not depend on `step` other than by its rounding."""
     arrays, name = make_arrays(kind, 1000), STATE_NAMES[kind][0]
@@ -230,6 +242,16 @@ def test_special_values(backend, kind, rounding):
         value, wanted = as_float64(actual[name]), as_float64(array)
         np.testing.assert_array_equal(np.isnan(value), np.isnan(wanted))
         np.testing.assert_array_equal(value[np.isinf(wanted)], wanted[np.isinf(wanted)])
+
+
+def test_every_nan_of_bfloat16_survives_stochastic_rounding(backend, kind):
+    bits = np.arange(0x7F80, 0x8000, dtype=np.uint16)  # Infinity too, which makes new NaNs.
+    values = np.tile(np.concatenate([bits, bits | 0x8000]), 4).view(BFLOAT16)
+    for name in ["param", "grad", *STATE_NAMES[kind]]:
+        arrays = make_arrays(kind, values.size) | {name: values.copy()}
+        exact = step(backend, widened(arrays))
+        for other, array in step(backend, arrays).items():
+            np.testing.assert_array_equal(np.isnan(as_float64(array)), np.isnan(exact[other]))
 
 
 def make_tensors(kind, count):

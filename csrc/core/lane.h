@@ -33,6 +33,7 @@ HO_INLINE vu vu_shr(vu a, int count) { return a >> count; }
 HO_INLINE vu vu_shr_signed(vu a, int count) { return (vu)((int32_t)a >> count); }
 HO_INLINE vu vu_max_signed(vu a, vu b) { return (int32_t)a > (int32_t)b ? a : b; }
 HO_INLINE vu vu_min_signed(vu a, vu b) { return (int32_t)a < (int32_t)b ? a : b; }
+HO_INLINE vu vu_max_unsigned(vu a, vu b) { return a > b ? a : b; }
 HO_INLINE vm vu_gt_signed(vu a, vu b) { return (int32_t)a > (int32_t)b; }
 HO_INLINE vm vu_eq(vu a, vu b) { return a == b; }
 HO_INLINE vu vu_select(vm mask, vu yes, vu no) { return mask ? yes : no; }
@@ -47,6 +48,12 @@ HO_INLINE vu vh_gt_signed(vu a, vu b) {
                           -(vu)((int16_t)(a >> 16) > (int16_t)(b >> 16)));
 }
 HO_INLINE vu vh_max_signed(vu a, vu b) { return b ^ ((a ^ b) & vh_gt_signed(a, b)); }
+HO_INLINE vu vh_min_signed(vu a, vu b) { return a ^ ((a ^ b) & vh_gt_signed(a, b)); }
+HO_INLINE vu vh_max_unsigned(vu a, vu b) {
+    return vh_max_signed(a ^ 0x80008000, b ^ 0x80008000) ^ 0x80008000;
+}
+/* The high halves of two words, as the low and the high half of one. */
+HO_INLINE vu vh_join_high(vu low, vu high) { return low >> 16 | (high & 0xffff0000); }
 
 /* Floats. vf_max and vf_min give b when either is NaN or both are zero. */
 HO_INLINE vf vf_set(float value) { return value; }

@@ -1,5 +1,5 @@
-/* Counter-based random bits for stochastic rounding: a hash of a key and an element's index in C
- * order, so they depend on no thread, lane, device or memory layout. The index is taken modulo
+/* Counter-based random bits for stochastic rounding: a function of a key and an element's index in
+ * C order, so they depend on no thread, lane, device or memory layout. The index is taken modulo
  * 2^32. Not for statistics or cryptography. */
 #ifndef HALFOPS_CORE_RANDOM_H
 #define HALFOPS_CORE_RANDOM_H
@@ -26,28 +26,52 @@ HO_INLINE ho_random_key ho_make_random_key(uint64_t stream, uint64_t step) {
     return key;
 }
 
-#if defined(HO_LANES)
-/* The counters of consecutive indices are this far apart, so a loop can add instead of multiply. */
-#define HO_COUNTER_STRIDE 0x9e3779b1u
-HO_INLINE vu vu_random_counter(ho_random_key key, vu index) {
-    return vu_add(vu_mul(index, vu_set(HO_COUNTER_STRIDE)), vu_set(key.first));
-}
+/* An optimizer step needs up to three draws for each element, and a hash for each would take longer
+ * than the step. So a hash seeds a group of elements, whose draws are the top halves of the states
+ * of a multiplicative generator, three to an element. The multiplier is odd, which keeps every draw
+ * exactly uniform. No two or three draws of a group obey a linear relation with small coefficients.
+ */
+enum { HO_RANDOM_GROUP_BITS = 5, HO_RANDOM_GROUP = 1 << HO_RANDOM_GROUP_BITS };
+#define HO_DRAW_MULTIPLIER 0x93d765ddu
+#define HO_ELEMENT_MULTIPLIER (HO_DRAW_MULTIPLIER * HO_DRAW_MULTIPLIER * HO_DRAW_MULTIPLIER)
 
-/* 32 bits for each counter. The multipliers are those of MurmurHash3's last stage. */
-HO_INLINE vu vu_random_at(ho_random_key key, vu x) {
+#if defined(HO_LANES)
+/* 32 bits for each index. The last two multipliers are those of MurmurHash3's last stage. */
+HO_INLINE vu vu_random(ho_random_key key, vu index) {
+    vu x = vu_add(vu_mul(index, vu_set(0x9e3779b1)), vu_set(key.first));
     x = vu_add(vu_mul(vu_xor(x, vu_shr(x, 16)), vu_set(0x85ebca6b)), vu_set(key.second));
     x = vu_mul(vu_xor(x, vu_shr(x, 13)), vu_set(0xc2b2ae35));
     return vu_xor(x, vu_shr(x, 16));
 }
 
-HO_INLINE vu vu_random(ho_random_key key, vu index) {
-    return vu_random_at(key, vu_random_counter(key, index));
+HO_INLINE vu vu_group_seed(ho_random_key key, vu index) {
+    return vu_random(key, vu_shr(index, HO_RANDOM_GROUP_BITS));
 }
 
-/* Three 16-bit draws from one word. Any two of them are independent. */
-HO_INLINE vu vu_first_draw(vu word) { return vu_shr(word, 16); }
-HO_INLINE vu vu_second_draw(vu word) { return vu_and(word, vu_set(0xffff)); }
-HO_INLINE vu vu_third_draw(vu word) { return vu_shr(vu_mul(word, vu_set(0x9e3779b1)), 16); }
+/* What takes the seed of an element's group to the element's state. */
+HO_INLINE vu vu_group_jump(vu index) {
+    vu jump = vu_set(1);
+    uint32_t power = HO_ELEMENT_MULTIPLIER;
+    HO_UNROLL
+    for (int bit = 0; bit < HO_RANDOM_GROUP_BITS; bit++, power *= power) {
+        const vm clear = vu_eq(vu_and(index, vu_set(1u << bit)), vu_set(0));
+        jump = vu_mul(jump, vu_select(clear, vu_set(1), vu_set(power)));
+    }
+    return jump;
+}
+
+HO_INLINE vu vu_random_state(ho_random_key key, vu index) {
+    return vu_mul(vu_group_seed(key, index), vu_group_jump(index));
+}
+
+/* The 16-bit draws of a state. */
+HO_INLINE vu vu_first_draw(vu state) { return vu_shr(state, 16); }
+HO_INLINE vu vu_second_draw(vu state) {
+    return vu_first_draw(vu_mul(state, vu_set(HO_DRAW_MULTIPLIER)));
+}
+HO_INLINE vu vu_third_draw(vu state) {
+    return vu_first_draw(vu_mul(state, vu_set(HO_DRAW_MULTIPLIER * HO_DRAW_MULTIPLIER)));
+}
 #endif
 
 #endif

@@ -72,7 +72,23 @@ HO_INLINE vf vf_join_master(vf weight, vf remainder) {
     return vf_select(vf_isnan(master), weight, master);
 }
 
+HO_INLINE bool ho_all_bf16(ho_step_form form) {
+    bool all = true;
+    HO_UNROLL
+    for (int slot = 0; slot < HO_SLOTS; slot++) {
+        all &= form.formats[slot] == HO_BF16 || form.formats[slot] == HO_ABSENT;
+    }
+    return all;
+}
+
 HO_INLINE vf vf_round_state(ho_step_form form, int slot, vf x, vu draw) {
+#if !defined(__CUDA_ARCH__)
+    /* A CPU gives a NaN the payload of an operand, or none. So here its low half is zero, and no
+     * draw can carry out of that. */
+    if (form.stochastic && ho_all_bf16(form)) {
+        return vf_from_bits(vu_add(vf_bits(x), draw));
+    }
+#endif
     return form.stochastic ? vf_round_by(form.formats[slot], x, draw)
                            : vf_round_nearest(form.formats[slot], x);
 }
@@ -82,26 +98,26 @@ HO_INLINE vf vf_master(ho_step_form form, const vf x[HO_SLOTS]) {
                                                    : vf_join_master(x[HO_PARAM], x[HO_REMAINDER]);
 }
 
-/* The direction in which the parameter moves, as a quotient that is yet to be taken. */
+/* The first moment and the square root of the second, before they are rounded. */
 typedef struct {
-    vf numerator, denominator;
-} vf_direction;
+    vf first, root;
+} vf_moments;
 
-/* A step has two halves. In each, x holds what vf_load_as gives for each slot, and receives what
- * vf_store_rounded takes. The first updates the moments, and returns the parameter's direction from
- * their values before rounding. */
-HO_INLINE vf_direction vf_step_moments(ho_step_form form, ho_step_scalars s, vf x[HO_SLOTS],
-                                       vu random) {
+/* A step has three stages: the moments, the direction and the parameter. x holds what vf_load_as
+ * gives for each slot, and receives what vf_store_rounded takes. `random` is a random state. */
+HO_INLINE vf_moments vf_step_moments(ho_step_form form, ho_step_scalars s, vf x[HO_SLOTS],
+                                     vu random) {
     vf grad = vf_mul(x[HO_GRAD], vf_set(s.grad_scale));
-    if (s.grad_decay != 0) {
+    /* Comparing the bits keeps this test off the vector units. */
+    if (ho_f32_bits(s.grad_decay) << 1 != 0) {
         grad = vf_fma(vf_master(form, x), vf_set(s.grad_decay), grad);
     }
 
-    vf direction = grad;
+    vf first = grad;
     if (form.formats[HO_MOMENTUM] != HO_ABSENT) {
-        direction =
+        first =
             vf_fma(grad, vf_set(s.momentum_gain), vf_mul(x[HO_MOMENTUM], vf_set(s.momentum_keep)));
-        x[HO_MOMENTUM] = vf_round_state(form, HO_MOMENTUM, direction, vu_second_draw(random));
+        x[HO_MOMENTUM] = vf_round_state(form, HO_MOMENTUM, first, vu_second_draw(random));
     }
     vf squares = vf_fma(vf_mul(grad, vf_set(s.squares_gain)), grad,
                         vf_mul(x[HO_SQUARES], vf_set(s.squares_keep)));
@@ -112,15 +128,18 @@ HO_INLINE vf_direction vf_step_moments(ho_step_form form, ho_step_scalars s, vf 
         x[HO_MAX_SQUARES] = vf_round_state(form, HO_MAX_SQUARES, squares, vu_third_draw(random));
     }
 
-    const vf_direction quotient = {direction,
-                                   vf_fma(vf_sqrt(squares), vf_set(s.root_scale), vf_set(s.eps))};
-    return quotient;
+    const vf_moments moments = {first, vf_sqrt(squares)};
+    return moments;
+}
+
+HO_INLINE vf vf_step_direction(ho_step_scalars s, vf_moments moments) {
+    return vf_div(moments.first, vf_fma(moments.root, vf_set(s.root_scale), vf_set(s.eps)));
 }
 
 HO_INLINE void vf_step_param(ho_step_form form, ho_step_scalars s, vf x[HO_SLOTS], vu random,
-                             vf_direction direction) {
-    const vf param = vf_fma(vf_div(direction.numerator, direction.denominator), vf_set(s.step_size),
-                            vf_mul(vf_master(form, x), vf_set(s.param_scale)));
+                             vf direction) {
+    const vf param =
+        vf_fma(direction, vf_set(s.step_size), vf_mul(vf_master(form, x), vf_set(s.param_scale)));
     if (form.formats[HO_REMAINDER] != HO_ABSENT) {
         const vu master = vf_carry_to_bf16(param, vu_set(0));
         x[HO_PARAM] = vf_from_bits(vu_add(master, vu_set(0x8000)));
@@ -130,9 +149,8 @@ HO_INLINE void vf_step_param(ho_step_form form, ho_step_scalars s, vf x[HO_SLOTS
     }
 }
 
-HO_INLINE void vf_step(ho_step_form form, ho_step_scalars s, vf x[HO_SLOTS], vu index) {
-    const vu random = vu_random(s.key, index);
-    vf_step_param(form, s, x, random, vf_step_moments(form, s, x, random));
+HO_INLINE void vf_step(ho_step_form form, ho_step_scalars s, vf x[HO_SLOTS], vu random) {
+    vf_step_param(form, s, x, random, vf_step_direction(s, vf_step_moments(form, s, x, random)));
 }
 
 /* Load and store the HO_LANES elements from `element` of contiguous arrays. */

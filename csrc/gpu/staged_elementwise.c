@@ -5,7 +5,7 @@
 #include "ops/walk.h"
 
 /* Pieces start at multiples of this many elements, which keeps them aligned to vectors. */
-enum { GRAIN = 16 };
+enum { GRAIN = HO_RANDOM_GROUP };
 enum { MAX_PIECES = 128 };
 
 static int64_t element_bytes(const ho_array *arrays, unsigned operands) {

@@ -10,14 +10,10 @@
 HO_INLINE vf pair_even(vu pair) { return vf_from_bits(vu_shl(pair, 16)); }
 HO_INLINE vf pair_odd(vu pair) { return vf_from_bits(vu_and(pair, vu_set(0xffff0000))); }
 
-HO_INLINE vu pair_high_halves(vu even, vu odd) {
-    return vu_or(vu_shr(even, 16), vu_and(odd, vu_set(0xffff0000)));
-}
-
 /* A NaN made from bfloat16 operands has zeros in its low half, so the carry cannot spoil it. */
 HO_INLINE vu pair_nearest(vf even, vf odd) {
-    return pair_high_halves(vu_add(vf_bits(even), vf_nearest_increment(even)),
-                            vu_add(vf_bits(odd), vf_nearest_increment(odd)));
+    return vh_join_high(vu_add(vf_bits(even), vf_nearest_increment(even)),
+                        vu_add(vf_bits(odd), vf_nearest_increment(odd)));
 }
 
 /* The flags for a result that may be infinite or NaN. Only a zero operand makes a pole. */
@@ -34,8 +30,8 @@ HO_INLINE unsigned pair_huge_flags(vu a, vu b, vu result) {
 /* The flag for results that are subnormal before rounding, and inexact. The function must be one
  * that is never exactly zero for finite, nonzero operands. */
 HO_INLINE unsigned pair_tiny_flags(vu a, vu b, vf even, vf odd) {
-    const vu kept = halves_magnitude(pair_high_halves(vf_bits(even), vf_bits(odd)));
-    const vu dropped = pair_high_halves(vu_shl(vf_bits(even), 16), vu_shl(vf_bits(odd), 16));
+    const vu kept = halves_magnitude(vh_join_high(vf_bits(even), vf_bits(odd)));
+    const vu dropped = vh_join_high(vu_shl(vf_bits(even), 16), vu_shl(vf_bits(odd), 16));
     const vu exact = halves_and_not(halves_nonzero(kept),
                                     vu_or(halves_nonzero(dropped), halves_signed(dropped)));
     const vu ordinary = vu_and(halves_finite(halves_larger_magnitude(a, b)),
@@ -124,8 +120,8 @@ HO_INLINE vu wide_fraction(vf a) {
 }
 
 HO_INLINE unsigned pair_modf(const vu *x, vu *y) {
-    y[0] = pair_high_halves(wide_fraction(pair_even(x[0])), wide_fraction(pair_odd(x[0])));
-    y[1] = pair_high_halves(wide_whole_part(pair_even(x[0])), wide_whole_part(pair_odd(x[0])));
+    y[0] = vh_join_high(wide_fraction(pair_even(x[0])), wide_fraction(pair_odd(x[0])));
+    y[1] = vh_join_high(wide_whole_part(pair_even(x[0])), wide_whole_part(pair_odd(x[0])));
     return 0;
 }
 

@@ -3,53 +3,161 @@
 #define HALFOPS_KERNELS_STEP_H
 
 #include "kernels/block.h"
+#include "kernels/pair_arithmetic.h"
 
-/* Few enough elements for the prefetchers to see all the arrays as streams. */
-enum { STEP_PIECE = 256, STEP_AHEAD = 512 };
+/* The loop takes two vectors of elements in a turn. If every array is bfloat16, they are the even
+ * and the odd elements, which need no shuffles. Otherwise one follows the other. */
+enum { STEP_TURN = 2 * HO_LANES };
+/* In elements: how many get their random seeds at a time, and how far ahead memory is fetched. */
+enum { STEP_PIECE = 2048, STEP_AHEAD = 1024 };
 
-HO_INLINE void step_random(ho_random_key key, const ho_block *block, int64_t start, int64_t end,
-                           vu *random) {
-    vu counter = vu_random_counter(key, block_indices(block, start));
-    for (int64_t i = start; i < end; i += HO_LANES) {
-        *random++ = vu_random_at(
-            key, block->indices ? vu_random_counter(key, block_indices(block, i)) : counter);
-        counter = vu_add(counter, vu_set(HO_LANES * HO_COUNTER_STRIDE));
+/* The positions, within a turn, of the elements of vector k. */
+HO_INLINE vu step_positions(bool paired, int k) {
+    return paired ? vu_add(vu_shl(vu_iota(), 1), vu_set((uint32_t)k))
+                  : vu_add(vu_iota(), vu_set((uint32_t)k * HO_LANES));
+}
+
+/* A piece's random states, each as the product of a group's seed and a vector's factor. If the
+ * piece's elements are whole groups, the factors repeat. If not, they are the states themselves. */
+typedef struct {
+    uint32_t seeds[STEP_PIECE / HO_RANDOM_GROUP];
+    vu factors[STEP_PIECE / HO_LANES];
+} step_random;
+enum { STEP_GROUP_TURNS = HO_RANDOM_GROUP / STEP_TURN };
+_Static_assert((int)HO_BLOCK_GRAIN == HO_RANDOM_GROUP, "a block is as long as some groups");
+
+HO_INLINE vu step_state(const step_random *random, size_t period_mask, size_t turn, int k) {
+    return vu_mul(vu_set(random->seeds[turn / STEP_GROUP_TURNS]),
+                  random->factors[2 * (turn & period_mask) + (size_t)k]);
+}
+
+HO_COLD void step_seed_elements(step_random *random, ho_random_key key, bool paired,
+                                const uint32_t *indices, uint32_t first, int64_t count) {
+    vu *factors = random->factors;
+    for (int64_t i = 0; i < count; i += STEP_TURN) {
+        for (int k = 0; k < 2; k++) {
+            const vu positions = vu_add(vu_set((uint32_t)i), step_positions(paired, k));
+            vu index = vu_add(vu_set(first), positions);
+            if (indices && paired) {
+                uint32_t picked[HO_LANES];
+                for (int64_t lane = 0; lane < HO_LANES; lane++) {
+                    picked[lane] = indices[i + 2 * lane + k];
+                }
+                index = vu_load(picked);
+            } else if (indices) {
+                index = vu_load(indices + i + (int64_t)k * HO_LANES);
+            }
+            *factors++ = vu_random_state(key, index);
+        }
+        random->seeds[i / HO_RANDOM_GROUP] = 1;
     }
 }
 
-/* Keeps memory busy during the parts that touch little of it. */
+/* Fills `random` for `count` elements from `start`, and returns the mask for step_state. */
+HO_INLINE size_t step_seed(step_random *random, ho_random_key key, bool paired, ho_block block,
+                           int64_t start, int64_t count) {
+    const uint32_t first = block.first_index + (uint32_t)start;
+    if (block.indices || first % HO_RANDOM_GROUP != 0) {
+        step_seed_elements(random, key, paired, block.indices ? block.indices + start : NULL, first,
+                           count);
+        return SIZE_MAX;
+    }
+    for (uint32_t g = 0; g < count / HO_RANDOM_GROUP; g += HO_LANES) {
+        const vu offsets = vu_shl(vu_add(vu_set(g), vu_iota()), HO_RANDOM_GROUP_BITS);
+        vu_store(random->seeds + g, vu_group_seed(key, vu_add(vu_set(first), offsets)));
+    }
+    HO_UNROLL
+    for (int v = 0; v < 2 * STEP_GROUP_TURNS; v++) {
+        const vu turn_start = vu_set((uint32_t)v / 2 * STEP_TURN);
+        random->factors[v] = vu_group_jump(vu_add(turn_start, step_positions(paired, v % 2)));
+    }
+    return STEP_GROUP_TURNS - 1;
+}
+
+HO_INLINE void step_load(ho_step_form form, bool paired, unsigned slots, const ho_block *block,
+                         int64_t i, vf x[2][HO_SLOTS]) {
+    vf_load_slots(form, paired ? 0 : slots, block->data, i, x[0]);
+    vf_load_slots(form, paired ? 0 : slots, block->data, i + HO_LANES, x[1]);
+    HO_UNROLL
+    for (int slot = 0; slot < HO_SLOTS; slot++) {
+        if (paired && form.formats[slot] != HO_ABSENT && (slots >> slot & 1)) {
+            const vu pair = vu_load(block->data[slot] + 2 * i);
+            x[0][slot] = pair_even(pair);
+            x[1][slot] = pair_odd(pair);
+        }
+    }
+}
+
+HO_INLINE void step_store(ho_step_form form, bool paired, unsigned slots, const ho_block *block,
+                          int64_t i, vf x[2][HO_SLOTS]) {
+    vf_store_slots(form, paired ? 0 : slots, block->data, i, x[0]);
+    vf_store_slots(form, paired ? 0 : slots, block->data, i + HO_LANES, x[1]);
+    HO_UNROLL
+    for (int slot = 0; slot < HO_SLOTS; slot++) {
+        if (paired && form.formats[slot] != HO_ABSENT && (slots >> slot & 1)) {
+            vu_store(block->data[slot] + 2 * i,
+                     vh_join_high(vf_bits(x[0][slot]), vf_bits(x[1][slot])));
+        }
+    }
+}
+
 HO_INLINE void step_prefetch(ho_step_form form, const ho_block *block, int64_t i) {
     HO_UNROLL
     for (int slot = 0; slot < HO_SLOTS; slot++) {
-        if (HO_LANES > 1 && form.formats[slot] != HO_ABSENT) {
-            HO_PREFETCH(block->data[slot], (i + STEP_AHEAD) * ho_format_size(form.formats[slot]));
+        const int64_t size = ho_format_size(form.formats[slot]);
+        for (int64_t line = 0;
+             HO_LANES > 1 && form.formats[slot] != HO_ABSENT && line < STEP_TURN * size;
+             line += 64) {
+            HO_PREFETCH(block->data[slot], (i + STEP_AHEAD) * size + line);
         }
     }
 }
 
-/* The whole step is too long a chain of dependent operations for a CPU to overlap, so each part
- * runs over a piece, and the square root and the division are in different ones. The arguments are
- * copies, which the stores cannot alias. */
-HO_INLINE void step_elements(ho_step_form form, ho_step_scalars scalars, ho_block block) {
-    vu random[STEP_PIECE / HO_LANES] = {vu_set(0)};
-    vf_direction directions[STEP_PIECE / HO_LANES];
-    vf x[HO_SLOTS];
+/* The whole step is too long a chain of dependent operations for a CPU to overlap. So each turn
+ * runs each stage on other elements, and the square root and the division have a turn to finish. */
+HO_INLINE void step_piece(ho_step_form form, bool paired, ho_step_scalars scalars,
+                          const ho_block *block, int64_t start, int64_t count) {
+    step_random random;
+    const size_t mask =
+        form.stochastic ? step_seed(&random, scalars.key, paired, *block, start, count) : 0;
+    const size_t turns = (size_t)count / STEP_TURN;
+    vf_moments moments[2] = {{vf_set(1), vf_set(1)}, {vf_set(1), vf_set(1)}};
+    vf directions[2], x[2][HO_SLOTS];
+    directions[0] = directions[1] = vf_set(0);
+    for (size_t turn = 0; turn < turns + 2; turn++) {
+        const int64_t i = start + (int64_t)turn * STEP_TURN, behind = i - 2 * (int64_t)STEP_TURN;
+        if (!HO_UNLIKELY(turn < 2)) {
+            step_load(form, paired, HO_PARAM_SLOTS, block, behind, x);
+            HO_UNROLL
+            for (int k = 0; k < 2; k++) {
+                const vu state =
+                    form.stochastic ? step_state(&random, mask, turn - 2, k) : vu_set(0);
+                vf_step_param(form, scalars, x[k], state, directions[k]);
+            }
+            step_store(form, paired, HO_PARAM_SLOTS, block, behind, x);
+        }
+        HO_UNROLL
+        for (int k = 0; k < 2; k++) {
+            directions[k] = vf_step_direction(scalars, moments[k]);
+        }
+        if (!HO_UNLIKELY(turn >= turns)) {
+            step_prefetch(form, block, i);
+            step_load(form, paired, ~0u, block, i, x);
+            HO_UNROLL
+            for (int k = 0; k < 2; k++) {
+                const vu state = form.stochastic ? step_state(&random, mask, turn, k) : vu_set(0);
+                moments[k] = vf_step_moments(form, scalars, x[k], state);
+            }
+            step_store(form, paired, HO_MOMENT_SLOTS, block, i, x);
+        }
+    }
+}
+
+/* The arguments are copies, which the stores cannot alias. */
+HO_INLINE void step_elements(ho_step_form form, bool paired, ho_step_scalars scalars,
+                             ho_block block) {
     for (int64_t start = 0; start < block.count; start += STEP_PIECE) {
-        const int64_t end = ho_min(start + STEP_PIECE, block.count);
-        if (form.stochastic) {
-            step_random(scalars.key, &block, start, end, random);
-        }
-        for (int64_t i = start, v = 0; i < end; i += HO_LANES, v++) {
-            vf_load_slots(form, ~0u, block.data, i, x);
-            step_prefetch(form, &block, i);
-            directions[v] = vf_step_moments(form, scalars, x, random[v]);
-            vf_store_slots(form, HO_MOMENT_SLOTS, block.data, i, x);
-        }
-        for (int64_t i = start, v = 0; i < end; i += HO_LANES, v++) {
-            vf_load_slots(form, HO_PARAM_SLOTS, block.data, i, x);
-            vf_step_param(form, scalars, x, random[v], directions[v]);
-            vf_store_slots(form, HO_PARAM_SLOTS, block.data, i, x);
-        }
+        step_piece(form, paired, scalars, &block, start, ho_min(STEP_PIECE, block.count - start));
     }
 }
 
@@ -57,11 +165,12 @@ static void step_block(const ho_step_form *form, const ho_step_scalars *scalars,
                        const ho_block *block) {
 #define STEP_IF_COMMON(name, ...)                                                                  \
     if (ho_same_step_form(*form, ho_common_step(__VA_ARGS__))) {                                   \
-        step_elements(ho_common_step(__VA_ARGS__), *scalars, *block);                              \
+        const ho_step_form common = ho_common_step(__VA_ARGS__);                                   \
+        step_elements(common, ho_all_bf16(common), *scalars, *block);                              \
         return;                                                                                    \
     }
     HO_COMMON_STEPS(STEP_IF_COMMON)
-    step_elements(*form, *scalars, *block);
+    step_elements(*form, false, *scalars, *block);
 }
 
 #endif

@@ -5,7 +5,9 @@
 #include "runtime/platform.h"
 #include "runtime/pool.h"
 
-enum { TASK = 1 << 14 };
+/* Tasks are equal ranges of a line on which the parameters follow one another. Before each is a gap
+ * for what starting on it costs, in elements. */
+enum { TASK = 1 << 13, GAP = 8 * HO_BLOCK_GRAIN };
 
 ho_step_scalars ho_make_step_scalars(const ho_hyperparameters *hyper, int64_t step) {
     const ho_fp_state saved = ho_fp_enter();
@@ -40,30 +42,43 @@ static void step_block(const ho_block *block, const void *context) {
     ho_cpu()->step(&job->form, &job->scalars, block);
 }
 
+static void step_range(const ho_step_job *job, int64_t start, int64_t end) {
+    if (job->dense) {
+        ho_walk_dense(job->arrays, start, end, HO_STEP_WRITES, step_block, job);
+        return;
+    }
+    ho_walk walk;
+    ho_walk_plan(&walk, job->arrays, HO_SLOTS, job->form.stochastic ? HO_INDEXED : HO_ANY_ORDER);
+    ho_walk_range(&walk, start, end, ~0u, HO_STEP_WRITES, step_block, job);
+}
+
 static unsigned step_task(void *context, int64_t task) {
     const job_list *list = context;
+    const int64_t from = task * TASK, to = from + TASK;
     int64_t low = 0, high = list->count;
     while (high - low > 1) {
         const int64_t middle = (low + high) / 2;
-        *(list->jobs[middle].first_task <= task ? &low : &high) = middle;
+        *(list->jobs[middle].position <= from ? &low : &high) = middle;
     }
-    const ho_step_job *job = &list->jobs[low];
-    ho_walk walk;
-    ho_walk_plan(&walk, job->arrays, HO_SLOTS, job->form.stochastic ? HO_INDEXED : HO_ANY_ORDER);
-    const int64_t start = (task - job->first_task) * TASK;
-    ho_walk_range(&walk, start, ho_min(start + TASK, job->count), ~0u, HO_STEP_WRITES, step_block,
-                  job);
+    for (const ho_step_job *job = list->jobs + low;
+         job < list->jobs + list->count && job->position < to; job++) {
+        const int64_t start = ho_max(from - job->position, 0),
+                      end = ho_min(to - job->position, job->count);
+        if (start < end) {
+            step_range(job, start, end);
+        }
+    }
     return 0;
 }
 
 /* Never interrupted: that would leave some parameters a step ahead of the others. */
 void ho_cpu_steps(ho_step_job *jobs, int64_t count) {
     job_list list = {jobs, count};
-    ho_work work = {.run = step_task, .context = &list};
+    int64_t length = 0;
     for (int64_t i = 0; i < count; i++) {
-        jobs[i].first_task = work.tasks;
-        work.tasks += ho_ceil_div(jobs[i].count, TASK);
-        work.nanoseconds += 0.6 * (double)jobs[i].count;
+        jobs[i].position = length + (i ? GAP : 0);
+        length = jobs[i].position + ho_round_up(jobs[i].count, HO_BLOCK_GRAIN);
     }
-    ho_parallel(&work);
+    ho_parallel(
+        &(ho_work){step_task, &list, ho_ceil_div(length, TASK), 0.5 * (double)length, NULL});
 }

@@ -20,7 +20,8 @@ typedef struct {
     ho_step_scalars scalars;
     int64_t count;
     uint32_t first_index; /* on the GPU, of a piece within its parameter */
-    int64_t first_task;   /* scratch for ho_cpu_steps */
+    bool dense;           /* Every array is contiguous in C order, and in native byte order. */
+    int64_t position;     /* scratch for ho_cpu_steps */
 } ho_step_job;
 
 void ho_cpu_steps(ho_step_job *jobs, int64_t count);

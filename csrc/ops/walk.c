@@ -106,3 +106,40 @@ void ho_walk_range(const ho_walk *walk, int64_t start, int64_t end, unsigned rea
         start += count;
     }
 }
+
+/* Where compilers can tell that a memcpy is short, they make it a string instruction, which is slow
+ * to start. */
+static void *(*const volatile copy_short)(void *, const void *, size_t) = memcpy;
+
+void ho_walk_dense(const ho_array *arrays, int64_t start, int64_t end, unsigned writes,
+                   void (*visit)(const ho_block *block, const void *context), const void *context) {
+    const int64_t rest = (end - start) % HO_BLOCK_GRAIN;
+    ho_block whole = {.count = end - start - rest, .first_index = (uint32_t)start};
+    ho_block padded = {.count = HO_BLOCK_GRAIN, .first_index = (uint32_t)(end - rest)};
+    static const char zeros[HO_BLOCK_GRAIN * sizeof(float)];
+    _Alignas(64) char buffers[HO_SLOTS][sizeof zeros];
+    for (int k = 0; k < HO_SLOTS; k++) {
+        if (arrays[k].format == HO_ABSENT) {
+            continue;
+        }
+        const int64_t size = ho_format_size(arrays[k].format);
+        whole.data[k] = arrays[k].data + start * size;
+        if (rest) {
+            padded.data[k] = buffers[k];
+            copy_short(buffers[k], zeros, sizeof zeros);
+            copy_short(buffers[k], whole.data[k] + whole.count * size, (size_t)(rest * size));
+        }
+    }
+    if (whole.count) {
+        visit(&whole, context);
+    }
+    if (rest) {
+        visit(&padded, context);
+    }
+    for (int k = 0; k < HO_SLOTS; k++) {
+        if (padded.data[k] && (writes >> k & 1)) {
+            const int64_t size = ho_format_size(arrays[k].format);
+            copy_short(whole.data[k] + whole.count * size, buffers[k], (size_t)(rest * size));
+        }
+    }
+}

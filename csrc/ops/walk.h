@@ -29,4 +29,9 @@ void ho_walk_indices(const ho_walk *walk, int64_t start, int64_t count, uint32_t
 void ho_walk_range(const ho_walk *walk, int64_t start, int64_t end, unsigned reads, unsigned writes,
                    void (*visit)(const ho_block *block, const void *context), const void *context);
 
+/* The same without a plan, for HO_SLOTS arrays that are absent, or contiguous in C order and in
+ * native byte order, with elements of at most 4 bytes. All are read. */
+void ho_walk_dense(const ho_array *arrays, int64_t start, int64_t end, unsigned writes,
+                   void (*visit)(const ho_block *block, const void *context), const void *context);
+
 #endif

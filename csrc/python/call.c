@@ -273,8 +273,11 @@ int ho_require_broadcast(ho_operand *operand, ho_operand *to) {
 
 int ho_require_shape(ho_operand *operand, int ndim, const int64_t *shape, const char *whose) {
     const ho_array *array = &operand->array;
-    if (array->ndim == ndim &&
-        (ndim == 0 || !memcmp(array->shape, shape, (size_t)ndim * sizeof *shape))) {
+    bool same = array->ndim == ndim;
+    for (int d = 0; same && d < ndim; d++) {
+        same = array->shape[d] == shape[d];
+    }
+    if (same) {
         return 0;
     }
     return refuse_shapes(operand, "has shape %R; it must have the shape of %s, %R", whose, ndim,

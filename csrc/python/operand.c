@@ -25,6 +25,9 @@ PyArray_Descr *ho_format_descr(ho_format format) {
 }
 
 ho_format ho_descr_format(PyArray_Descr *descr) {
+    if (descr->type_num == ho_bfloat16_dtype.type_num) {
+        return HO_BF16;
+    }
     for (int format = HO_F16; format < HO_ABSENT; format++) {
         if (descr->type_num == formats[format].type_number) {
             return (ho_format)format;
@@ -79,14 +82,25 @@ PyObject *ho_optional_attribute(PyObject *object, PyObject *name) {
 }
 
 void ho_operand_init(ho_operand *operand, const char *name, Py_ssize_t position) {
-    *operand = (ho_operand){
-        .array.format = HO_ABSENT, .name = name, .position = position, .device = HO_HOST};
+    /* The buffers are left alone, since an optimizer step may have thousands of operands. */
+    operand->array = (ho_array){.format = HO_ABSENT};
+    operand->name = name;
+    operand->position = position;
+    operand->dtype[0] = '\0';
+    operand->device = HO_HOST;
+    operand->writable = false;
+    operand->dense_bytes = 0;
+    operand->order = HO_ORDER_OURS;
+    operand->stream = operand->owner = NULL;
+    operand->allocated_dims = NULL;
 }
 
 void ho_operand_release(ho_operand *operand) {
     Py_CLEAR(operand->owner);
-    PyMem_Free(operand->allocated_dims);
-    operand->allocated_dims = NULL;
+    if (operand->allocated_dims) {
+        PyMem_Free(operand->allocated_dims);
+        operand->allocated_dims = NULL;
+    }
 }
 
 const char *ho_label(ho_operand *operand) {
@@ -111,7 +125,13 @@ int ho_refuse(ho_operand *operand, PyObject *type, const char *format, ...) {
 }
 
 /* Far above any memory, and far enough below 2^63 for the sums and products that plans make. */
-#define MAX_EXTENT 0x1p60
+#define MAX_EXTENT ((int64_t)1 << 60)
+
+/* False if the product is beyond MAX_EXTENT. */
+HO_INLINE bool multiply(int64_t a, int64_t b, int64_t *product) {
+    return !__builtin_mul_overflow(a, b, product) && *product <= MAX_EXTENT &&
+           *product >= -MAX_EXTENT;
+}
 
 int ho_operand_set_dims(ho_operand *operand, int64_t ndim, const int64_t *shape,
                         const int64_t *strides, int64_t unit) {
@@ -119,35 +139,35 @@ int ho_operand_set_dims(ho_operand *operand, int64_t ndim, const int64_t *shape,
         return ho_refuse(operand, PyExc_ValueError,
                          "has no valid shape: it must have 0 to %d dimensions", HO_MAX_DIMS);
     }
-    double count = 1, span = 0;
-    bool empty = false;
-    for (int d = 0; d < ndim; d++) {
-        empty = empty || shape[d] == 0;
-        count *= shape[d] < 0 ? INFINITY : (double)ho_max(shape[d], 1);
-        span += strides && shape[d] > 1 ? fabs((double)strides[d]) * (double)(shape[d] - 1) : 0;
-    }
-    if (count * (strides ? 1 : 8) > MAX_EXTENT || span * (double)unit > MAX_EXTENT) {
-        return ho_refuse(operand, PyExc_ValueError,
-                         "has a negative length, or a shape or strides that overflow");
-    }
-    if (!operand->array.data && !empty) {
-        return ho_refuse(operand, PyExc_ValueError, "has elements but a null data pointer");
-    }
     int64_t *dims = operand->small_dims;
     if (2 * (size_t)ndim > HO_COUNT_OF(operand->small_dims) &&
         !(dims = operand->allocated_dims = PyMem_Malloc(2 * (size_t)ndim * sizeof *dims))) {
         PyErr_NoMemory();
         return -1;
     }
-    ho_dense_strides((int)ndim, shape, strides ? 1 : ho_format_size(operand->array.format),
-                     dims + ndim);
-    for (int d = 0; d < ndim; d++) {
-        dims[d] = shape[d];
-        if (strides) {
-            dims[ndim + d] =
-                shape[d] > 1 ? strides[d] * unit : ho_format_size(operand->array.format);
+    const int64_t size = ho_format_size(operand->array.format);
+    int64_t count = 1, span = 0, reach;
+    bool empty = false, dense = true;
+    for (int64_t d = ndim - 1; d >= 0; d--) {
+        const int64_t length = dims[d] = shape[d], steps = ho_max(length, 1) - 1;
+        const uint64_t dense_stride = (uint64_t)count * (uint64_t)size;
+        int64_t stride = size;
+        if (length < 0 ||
+            (strides ? steps && !multiply(strides[d], unit, &stride)
+                     : !multiply(count, size, &stride)) ||
+            !multiply(count, steps + 1, &count) || !multiply(stride, steps, &reach) ||
+            (span += ho_abs(reach)) > MAX_EXTENT) {
+            return ho_refuse(operand, PyExc_ValueError,
+                             "has a negative length, or a shape or strides that overflow");
         }
+        dims[ndim + d] = stride;
+        empty |= length == 0;
+        dense &= !steps || (uint64_t)stride == dense_stride;
     }
+    if (!operand->array.data && !empty) {
+        return ho_refuse(operand, PyExc_ValueError, "has elements but a null data pointer");
+    }
+    operand->dense_bytes = dense && !empty ? span + size : 0;
     operand->array.ndim = (int)ndim;
     operand->array.shape = dims;
     operand->array.strides = dims + ndim;

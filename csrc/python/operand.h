@@ -27,6 +27,7 @@ typedef struct {
     char dtype[24];      /* the dtype's name, where the format is HO_ABSENT */
     int device;
     bool writable;
+    int64_t dense_bytes; /* 0 unless the elements lie one after another, in C order */
     ho_order order;
     void *stream;
     PyObject *owner; /* keeps the memory alive */

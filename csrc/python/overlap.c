@@ -7,8 +7,12 @@ typedef struct {
     ho_operand *operand;
 } extent;
 
-static extent extent_of(ho_operand *operand) {
+HO_INLINE extent extent_of(ho_operand *operand) {
     const ho_array *array = &operand->array;
+    if (operand->dense_bytes) {
+        const uintptr_t low = (uintptr_t)array->data;
+        return (extent){low, low + (uintptr_t)operand->dense_bytes, operand};
+    }
     extent bytes = {(uintptr_t)array->data,
                     (uintptr_t)array->data + (uintptr_t)ho_format_size(array->format), operand};
     for (int d = 0; d < array->ndim; d++) {
@@ -43,7 +47,7 @@ int ho_require_writable(ho_operand *operand) {
         return ho_refuse(operand, PyExc_ValueError,
                          "is read-only or immutable; it must be a writable array");
     }
-    if (may_overlap_itself(&operand->array)) {
+    if (!operand->dense_bytes && may_overlap_itself(&operand->array)) {
         return ho_refuse(
             operand, PyExc_ValueError,
             "has elements that overlap in memory, as in a broadcast array; pass a copy");
@@ -92,17 +96,51 @@ int ho_require_separate(ho_operand *output, ho_operand *input, bool in_place) {
     return shared;
 }
 
-static int by_address(const void *a, const void *b) {
-    const extent *first = a, *second = b;
-    if (first->low == second->low) {
-        return (first->operand > second->operand) - (first->operand < second->operand);
+static void insertion_sort(extent *extents, Py_ssize_t count) {
+    for (Py_ssize_t i = 1; i < count; i++) {
+        const extent next = extents[i];
+        Py_ssize_t at = i;
+        for (; at > 0 && extents[at - 1].low > next.low; at--) {
+            extents[at] = extents[at - 1];
+        }
+        extents[at] = next;
     }
-    return first->low > second->low ? 1 : -1;
+}
+
+/* A stable sort by `low`, which returns whichever of the two arrays holds the result. With qsort
+ * this would take longer than a step on small parameters. So it is a radix sort on the bytes in
+ * which the addresses differ, less the last, which leaves few extents out of place. */
+static extent *sort_by_address(extent *extents, extent *spare, Py_ssize_t count) {
+    enum { FEW = 32 };
+    uintptr_t differing = 0;
+    for (Py_ssize_t i = 0; count > FEW && i < count; i++) {
+        differing |= extents[i].low ^ extents[0].low;
+    }
+    for (int shift = 8; shift < 64 && differing >> shift; shift += 8) {
+        if (!(differing >> shift & 0xff)) {
+            continue;
+        }
+        Py_ssize_t starts[256 + 1] = {0};
+        for (Py_ssize_t i = 0; i < count; i++) {
+            starts[(extents[i].low >> shift & 0xff) + 1]++;
+        }
+        for (int digit = 1; digit < 256; digit++) {
+            starts[digit] += starts[digit - 1];
+        }
+        for (Py_ssize_t i = 0; i < count; i++) {
+            spare[starts[extents[i].low >> shift & 0xff]++] = extents[i];
+        }
+        extent *const sorted = spare;
+        spare = extents;
+        extents = sorted;
+    }
+    insertion_sort(extents, count);
+    return extents;
 }
 
 int ho_require_all_separate(ho_call *call, const char *read_only) {
-    extent *extents = PyMem_New(extent, call->count);
-    if (!extents) {
+    extent *const room = PyMem_New(extent, 2 * call->count), *extents = room;
+    if (!room) {
         PyErr_NoMemory();
         return -1;
     }
@@ -112,7 +150,7 @@ int ho_require_all_separate(ho_call *call, const char *read_only) {
         status = call->operands[i].name == read_only ? 0 : ho_require_writable(&call->operands[i]);
     }
     if (status == 0) {
-        qsort(extents, (size_t)call->count, sizeof *extents, by_address);
+        extents = sort_by_address(room, room + call->count, call->count);
     }
     for (Py_ssize_t i = 0; i < call->count && status == 0; i++) {
         for (Py_ssize_t j = i + 1;
@@ -122,6 +160,6 @@ int ho_require_all_separate(ho_call *call, const char *read_only) {
             }
         }
     }
-    PyMem_Free(extents);
+    PyMem_Free(room);
     return status;
 }

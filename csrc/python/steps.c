@@ -99,8 +99,8 @@ static int read_step_and_stream(const step_task *task, Py_ssize_t i, int64_t *st
 static int add_slot(ho_call *call, const step_task *task, Py_ssize_t i, int slot,
                     ho_step_job *job) {
     PyObject *object = item(task, slot, i);
-    job->arrays[slot] = (ho_array){.format = HO_ABSENT};
     if (object == Py_None && may_be_none(task, slot)) {
+        job->arrays[slot] = (ho_array){.format = HO_ABSENT};
         return 0;
     }
     const bool is_moment = slot >= HO_MOMENTUM && slot <= HO_MAX_SQUARES;
@@ -116,13 +116,14 @@ static int add_slot(ho_call *call, const step_task *task, Py_ssize_t i, int slot
                          "be bfloat16 or float32");
     }
     job->arrays[slot] = operand->array;
+    job->dense &= operand->dense_bytes && !operand->array.swapped;
     const ho_array *param = &job->arrays[HO_PARAM];
     if (slot == HO_REMAINDER && param->format != HO_BF16) {
         return ho_refuse(operand, PyExc_TypeError,
                          "is given for a param of dtype %s; it needs a bfloat16 one",
                          ho_format_name(param->format));
     }
-    return ho_operand_require(operand, slots[slot].formats) < 0
+    return is_moment && ho_operand_require(operand, slots[slot].formats) < 0
                ? -1
                : ho_require_shape(operand, param->ndim, param->shape, "its param");
 }
@@ -138,6 +139,7 @@ static int add_jobs(ho_call *call, step_task *task) {
             return -1;
         }
         bool rounds = false;
+        job->dense = true;
         for (int slot = 0; slot < HO_SLOTS; slot++) {
             if (add_slot(call, task, i, slot, job) < 0) {
                 return -1;

@@ -27,6 +27,7 @@ HO_INLINE vu vu_shr(vu a, int count) { return _mm256_srli_epi32(a, count); }
 HO_INLINE vu vu_shr_signed(vu a, int count) { return _mm256_srai_epi32(a, count); }
 HO_INLINE vu vu_max_signed(vu a, vu b) { return _mm256_max_epi32(a, b); }
 HO_INLINE vu vu_min_signed(vu a, vu b) { return _mm256_min_epi32(a, b); }
+HO_INLINE vu vu_max_unsigned(vu a, vu b) { return _mm256_max_epu32(a, b); }
 HO_INLINE vm vu_gt_signed(vu a, vu b) { return vf_from_bits(_mm256_cmpgt_epi32(a, b)); }
 HO_INLINE vm vu_eq(vu a, vu b) { return vf_from_bits(_mm256_cmpeq_epi32(a, b)); }
 HO_INLINE vu vu_select(vm mask, vu yes, vu no) {
@@ -38,6 +39,11 @@ HO_INLINE vu vh_add(vu a, vu b) { return _mm256_add_epi16(a, b); }
 HO_INLINE vu vh_sub(vu a, vu b) { return _mm256_sub_epi16(a, b); }
 HO_INLINE vu vh_gt_signed(vu a, vu b) { return _mm256_cmpgt_epi16(a, b); }
 HO_INLINE vu vh_max_signed(vu a, vu b) { return _mm256_max_epi16(a, b); }
+HO_INLINE vu vh_min_signed(vu a, vu b) { return _mm256_min_epi16(a, b); }
+HO_INLINE vu vh_max_unsigned(vu a, vu b) { return _mm256_max_epu16(a, b); }
+HO_INLINE vu vh_join_high(vu low, vu high) {
+    return _mm256_blend_epi16(vu_shr(low, 16), high, 0xaa);
+}
 
 HO_INLINE vf vf_set(float value) { return _mm256_set1_ps(value); }
 HO_INLINE vf vf_add(vf a, vf b) { return _mm256_add_ps(a, b); }

@@ -29,6 +29,7 @@ HO_INLINE vu vu_shr(vu a, int count) { return _mm512_srli_epi32(a, (unsigned)cou
 HO_INLINE vu vu_shr_signed(vu a, int count) { return _mm512_srai_epi32(a, (unsigned)count); }
 HO_INLINE vu vu_max_signed(vu a, vu b) { return _mm512_max_epi32(a, b); }
 HO_INLINE vu vu_min_signed(vu a, vu b) { return _mm512_min_epi32(a, b); }
+HO_INLINE vu vu_max_unsigned(vu a, vu b) { return _mm512_max_epu32(a, b); }
 HO_INLINE vm vu_gt_signed(vu a, vu b) { return _mm512_cmpgt_epi32_mask(a, b); }
 HO_INLINE vm vu_eq(vu a, vu b) { return _mm512_cmpeq_epi32_mask(a, b); }
 HO_INLINE vu vu_select(vm mask, vu yes, vu no) { return _mm512_mask_blend_epi32(mask, no, yes); }
@@ -39,6 +40,11 @@ HO_INLINE vu vh_sub(vu a, vu b) { return _mm512_sub_epi16(a, b); }
 /* The sign of a saturated difference, which is cheaper than a trip through a mask register. */
 HO_INLINE vu vh_gt_signed(vu a, vu b) { return _mm512_srai_epi16(_mm512_subs_epi16(b, a), 15); }
 HO_INLINE vu vh_max_signed(vu a, vu b) { return _mm512_max_epi16(a, b); }
+HO_INLINE vu vh_min_signed(vu a, vu b) { return _mm512_min_epi16(a, b); }
+HO_INLINE vu vh_max_unsigned(vu a, vu b) { return _mm512_max_epu16(a, b); }
+HO_INLINE vu vh_join_high(vu low, vu high) {
+    return _mm512_mask_blend_epi16(0xaaaaaaaa, vu_shr(low, 16), high);
+}
 
 HO_INLINE vf vf_set(float value) { return _mm512_set1_ps(value); }
 HO_INLINE vf vf_add(vf a, vf b) { return _mm512_add_ps(a, b); }

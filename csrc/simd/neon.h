@@ -38,6 +38,7 @@ HO_INLINE vu vu_max_signed(vu a, vu b) {
 HO_INLINE vu vu_min_signed(vu a, vu b) {
     return vreinterpretq_u32_s32(vminq_s32(neon_signed(a), neon_signed(b)));
 }
+HO_INLINE vu vu_max_unsigned(vu a, vu b) { return vmaxq_u32(a, b); }
 HO_INLINE vm vu_gt_signed(vu a, vu b) { return vcgtq_s32(neon_signed(a), neon_signed(b)); }
 HO_INLINE vm vu_eq(vu a, vu b) { return vceqq_u32(a, b); }
 HO_INLINE vu vu_select(vm mask, vu yes, vu no) { return vbslq_u32(mask, yes, no); }
@@ -50,6 +51,15 @@ HO_INLINE vu vh_gt_signed(vu a, vu b) {
 }
 HO_INLINE vu vh_max_signed(vu a, vu b) {
     return vreinterpretq_u32_s16(vmaxq_s16(neon_signed_halves(a), neon_signed_halves(b)));
+}
+HO_INLINE vu vh_min_signed(vu a, vu b) {
+    return vreinterpretq_u32_s16(vminq_s16(neon_signed_halves(a), neon_signed_halves(b)));
+}
+HO_INLINE vu vh_max_unsigned(vu a, vu b) {
+    return neon_words(vmaxq_u16(neon_halves(a), neon_halves(b)));
+}
+HO_INLINE vu vh_join_high(vu low, vu high) {
+    return neon_words(vtrn2q_u16(neon_halves(low), neon_halves(high)));
 }
 
 HO_INLINE vf vf_set(float value) { return vdupq_n_f32(value); }

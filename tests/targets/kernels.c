@@ -98,6 +98,7 @@ static void try_logaddexp(int format, int base2) {
 static ho_block any_block(const ho_format *formats, int operands) {
     ho_block block = {.count = HO_BLOCK_GRAIN * (1 + draw_below(4))};
     block.first_index = draw_below(UINT32_MAX);
+    block.first_index -= draw_below(2) ? block.first_index % HO_RANDOM_GROUP : 0;
     block.indices = draw_below(2) ? aligned_array(HO_I64, block.count / 2, 4) : NULL;
     for (int i = 0; i < operands; i++) {
         block.data[i] = formats[i] == HO_ABSENT ? NULL : array(formats[i], block.count);
