@@ -41,6 +41,12 @@
 #define HO_PREFETCH(pointer, bytes)                                                                \
     __builtin_prefetch((const void *)((uintptr_t)(pointer) + (uintptr_t)(bytes)))
 
+enum { HO_LINE_BYTES = 64 };
+/* How far an address is from the start of the next cache line; 0 at the start of one. */
+HO_INLINE int64_t ho_bytes_to_line(const void *at) {
+    return (int64_t)(-(uintptr_t)at % HO_LINE_BYTES);
+}
+
 /* One core does not keep memory busy through its own prefetcher, so a loop over a long array asks
  * for the lines this far ahead of the `bytes` that it is working on. */
 enum { HO_STREAM_BYTES = 2048 };

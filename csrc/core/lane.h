@@ -67,6 +67,7 @@ HO_INLINE vf vf_sqrt(vf a) { return sqrtf(a); }
 HO_INLINE vf vf_fma(vf a, vf b, vf c) { return fmaf(a, b, c); }
 HO_INLINE vf vf_abs(vf a) { return fabsf(a); }
 HO_INLINE vf vf_neg(vf a) { return -a; }
+HO_INLINE vf vf_neg_abs(vf a) { return -fabsf(a); }
 HO_INLINE vf vf_max(vf a, vf b) { return a > b ? a : b; }
 HO_INLINE vf vf_min(vf a, vf b) { return a < b ? a : b; }
 HO_INLINE vm vf_eq(vf a, vf b) { return a == b; }
@@ -94,6 +95,10 @@ HO_INLINE vu vu_load(const void *from) {
 HO_INLINE void vu_store(void *to, vu a) { HO_COPY_ELEMENT(vu, to, &a); }
 HO_INLINE vf vf_load(const void *from) { return vf_from_bits(vu_load(from)); }
 HO_INLINE void vf_store(void *to, vf a) { vu_store(to, vf_bits(a)); }
+
+/* A vocabulary that defines HO_STREAMING_STORES also has vu_store_streaming(to, a), an aligned
+ * store that does not fetch the line into the cache, and ho_end_streaming(), which orders such
+ * stores before later ones. */
 
 /* Memory: HO_LANES consecutive 16-bit values, in the high halves. Loads zero the low halves, and
  * stores ignore them. */

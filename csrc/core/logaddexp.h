@@ -7,7 +7,7 @@
 /* The formula has three stages. Together they are too long a chain of dependent operations for a
  * CPU to overlap, so its kernel runs each over a block. */
 HO_INLINE vf vf_logaddexp_term(vf a, vf b, bool base2) {
-    const vf gap = vf_neg(vf_abs(vf_sub(a, b)));
+    const vf gap = vf_neg_abs(vf_sub(a, b));
     return base2 ? vf_exp2_nonpositive(gap) : vf_exp_nonpositive(gap);
 }
 
@@ -28,7 +28,7 @@ HO_INLINE vf vf_logaddexp_result(ho_format format, vf a, vf b, vf approximation,
      * the subtraction. Doubling that covers the rounding of the last addition. */
     const vf error =
         vf_mul(correction, vf_fma(vf_abs(vf_sub(a, b)), vf_set(0x1p-23f), vf_set(0x1p-20f)));
-    const vf tie = vf_from_bits(vu_or(vu_and(vf_bits(result), vu_set(0xffff0000)), vu_set(0x8000)));
+    const vf tie = vf_from_bits(vh_join_high(vu_set(0x80000000), vf_bits(result)));
     /* Half an ulp of float16 is at least 2^-12 of the value: only cancellation loses that much. */
     *doubtful = format == HO_F16 ? vf_lt(vf_mul(vf_abs(result), vf_set(0x1p-12f)), error)
                                  : vf_le(vf_abs(vf_sub(result, tie)), error);

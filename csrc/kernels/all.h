@@ -8,6 +8,7 @@
 #include "kernels/fold.h"
 #include "kernels/gather.h"
 #include "kernels/logaddexp.h"
+#include "kernels/look_up.h"
 #include "kernels/pairs.h"
 #include "kernels/products.h"
 #include "kernels/rounded_cast.h"
@@ -21,6 +22,9 @@ const ho_kernels HO_TARGET_TABLE = {
     .astype_to = {NULL, astype_to_f16, astype_to_f32, astype_to_f64},
     .gather = gather,
     .scatter = scatter,
+#if defined(HO_STREAMING_STORES)
+    .stream = stream,
+#endif
     .classify = {classify_bf16, classify_f16, classify_f32},
     .logaddexp = {logaddexp_bf16, logaddexp_f16, logaddexp_f32},
     .logaddexp2 = {logaddexp2_bf16, logaddexp2_f16, logaddexp2_f32},
@@ -31,6 +35,8 @@ const ho_kernels HO_TARGET_TABLE = {
     .fold = {EACH_FOLD(FOLD_TABLE_ROW)},
     .pairs = {HO_PAIR_FUNCTIONS(PAIR_ENTRY)},
     .finish_logaddexp = pair_kernel_finish_logaddexp,
+    .look_up = look_up,
+    .any_extreme = any_extreme,
     .dot_rows = dot_rows,
     .add_rows = add_rows,
     .add_to_totals = add_to_totals,

@@ -25,7 +25,11 @@ typedef struct {
     int64_t stride;
     int length, count;
     bool by_columns;
+    /* A hint, which changes no result. One core reads memory about half as fast again from several
+     * distant places as from one, so HO_ROW_STREAMS rows are then read together. */
+    bool uncached;
 } ho_panel;
+enum { HO_ROW_STREAMS = 4 };
 
 /* A row is folded in this many interleaved parts, and those by halving, whatever the vector width.
  */

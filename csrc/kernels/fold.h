@@ -9,11 +9,17 @@
 enum { FOLD_VECTORS = HO_ROW_PARTS / HO_LANES, FOLD_TAIL_VECTORS = HO_PANEL_MIN / HO_LANES };
 /* Rows of a column panel that are read together: few enough for the hardware to prefetch. */
 enum { FOLD_STREAMS = 8, FOLD_NARROW_BYTES = 256 };
+/* In elements: a row that repays more work at its ends, and how closely a search narrows down the
+ * place before it compares indices. */
+enum { FOLD_LONG_ROW = 256, FOLD_SEARCHED = 512 };
+/* What is read of one row before the next has its turn. */
+enum { FOLD_TURN_BYTES = 256 };
 /* Vectors of columns that are summed together, to hide the latency of an addition. */
 enum { FOLD_SIDE_BY_SIDE = 8 };
 
 HO_INLINE bool fold_is_sum(ho_fold fold) { return fold < HO_FOLD_KEY; }
 HO_INLINE bool fold_is_find(ho_fold fold) { return fold >= HO_FOLD_FIND; }
+HO_INLINE bool fold_is_key(ho_fold fold) { return !fold_is_sum(fold) && !fold_is_find(fold); }
 HO_INLINE bool fold_has_scale(ho_fold fold) { return fold > HO_FOLD_SUM && fold < HO_FOLD_EXP; }
 HO_INLINE bool fold_has_center(ho_fold fold) {
     return fold_is_find(fold) ||
@@ -62,28 +68,71 @@ HO_INLINE vu fold_row_step(ho_fold fold, ho_format format, vu so_far, const char
     return fold_step(fold, so_far, x, vu_add(vu_set((uint32_t)i), vu_iota()), center, scale);
 }
 
-HO_INLINE uint32_t fold_row(ho_fold fold, ho_format format, const char *row, int length, vu center,
-                            vf scale) {
+/* A row that is being folded. If `raw`, the first parts hold elements as they are stored: the
+ * signed maxima, unsigned maxima and signed minima of their bits. Every kind of extreme, and a NaN
+ * if there is one, is among those, so keys can wait until the end. */
+typedef struct {
     vu parts[FOLD_VECTORS];
+} fold_state;
+enum { FOLD_RAW_VECTORS = 3 };
+
+HO_INLINE fold_state fold_begin(ho_fold fold, bool raw, const char *row) {
+    fold_state state;
     HO_UNROLL_VECTORS
     for (int v = 0; v < FOLD_VECTORS; v++) {
-        parts[v] = fold_start(fold);
+        state.parts[v] = raw && v < FOLD_RAW_VECTORS ? vu_load(row) : fold_start(fold);
     }
-    int i = 0;
-    for (; i + HO_ROW_PARTS <= length; i += HO_ROW_PARTS) {
-        /* A second pass finds its row in the cache, and meanwhile fetches the next one. */
-        const bool second = fold == HO_FOLD_EXP || fold_is_find(fold);
-        const int64_t size = ho_format_size(format);
-        for (int64_t line = 0; line < HO_ROW_PARTS * size; line += 64) {
-            HO_PREFETCH(row, i * size + line + (second ? length * size : HO_STREAM_BYTES));
+    return state;
+}
+
+HO_INLINE void fold_raw(ho_format format, vu *parts, vu x) {
+    const bool halves = format != HO_F32;
+    parts[0] = halves ? vh_max_signed(parts[0], x) : vu_max_signed(parts[0], x);
+    parts[1] = halves ? vh_max_unsigned(parts[1], x) : vu_max_unsigned(parts[1], x);
+    parts[2] = halves ? vh_min_signed(parts[2], x) : vu_min_signed(parts[2], x);
+}
+
+/* Takes in the whole rounds of HO_ROW_PARTS elements from `i` to `end`, and fetches what lies
+ * `ahead` bytes on, unless that is 0. */
+HO_INLINE void fold_rounds(ho_fold fold, ho_format format, bool raw, vu *parts, const char *row,
+                           int i, int end, int64_t ahead, vu center, vf scale) {
+    const int64_t size = ho_format_size(format);
+    for (; i + HO_ROW_PARTS <= end; i += HO_ROW_PARTS) {
+        for (int64_t line = 0; ahead && line < HO_ROW_PARTS * size; line += 64) {
+            HO_PREFETCH(row, i * size + line + ahead);
         }
         HO_UNROLL_VECTORS
         for (int v = 0; v < FOLD_VECTORS; v++) {
-            parts[v] = fold_row_step(fold, format, parts[v], row, i + v * HO_LANES, center, scale);
+            if (!raw) {
+                parts[v] =
+                    fold_row_step(fold, format, parts[v], row, i + v * HO_LANES, center, scale);
+            } else if (v < FOLD_VECTORS * size / 4) {
+                fold_raw(format, parts, vu_load(row + i * size + v * sizeof(vu)));
+            }
+        }
+    }
+}
+
+/* Takes in what is left after the whole rounds, and combines the parts. */
+HO_INLINE uint32_t fold_end(ho_fold fold, ho_format format, bool raw, vu *parts, const char *row,
+                            int length, vu center, vf scale) {
+    if (raw) {
+        vu stored[FOLD_RAW_VECTORS];
+        HO_UNROLL_VECTORS
+        for (int v = 0; v < FOLD_VECTORS; v++) {
+            if (v < FOLD_RAW_VECTORS) {
+                stored[v] = parts[v];
+            }
+            parts[v] = fold_start(fold);
+        }
+        HO_UNROLL
+        for (int i = 0; i < (int)sizeof stored / ho_format_size(format); i += HO_LANES) {
+            parts[0] =
+                fold_row_step(fold, format, parts[0], (const char *)stored, i, center, scale);
         }
     }
     /* The rest goes in groups of HO_PANEL_MIN. The last is moved back to end with the row. */
-    for (; i < length; i += HO_PANEL_MIN) {
+    for (int i = length - length % HO_ROW_PARTS; i < length; i += HO_PANEL_MIN) {
         const int group = (int)ho_min(i, length - HO_PANEL_MIN);
         HO_UNROLL_VECTORS
         for (int v = 0; v < FOLD_TAIL_VECTORS; v++) {
@@ -106,13 +155,97 @@ HO_INLINE uint32_t fold_row(ho_fold fold, ho_format format, const char *row, int
     return vu_first(parts[0]);
 }
 
+HO_INLINE uint32_t fold_row(ho_fold fold, ho_format format, bool raw, const char *row, int length,
+                            int64_t ahead, vu center, vf scale) {
+    fold_state state = fold_begin(fold, raw, row);
+    fold_rounds(fold, format, raw, state.parts, row, 0, length, ahead, center, scale);
+    return fold_end(fold, format, raw, state.parts, row, length, center, scale);
+}
+
+/* Passes over the stretches whose largest key is too small, which costs less than searching them.
+ */
+HO_INLINE uint32_t fold_find(ho_fold fold, ho_format format, const char *row, int length,
+                             vu center) {
+    const ho_fold key = fold == HO_FOLD_FIND ? HO_FOLD_KEY : HO_FOLD_NEGATED_KEY;
+    int start = 0;
+    for (; length - start >= 2 * FOLD_SEARCHED; start += FOLD_SEARCHED) {
+        if ((int32_t)fold_row(key, format, true, row, FOLD_SEARCHED, 0, center, vf_set(1)) >=
+            (int32_t)vu_first(center)) {
+            length = start + FOLD_SEARCHED;
+            break;
+        }
+        row += (int64_t)FOLD_SEARCHED * ho_format_size(format);
+    }
+    const uint32_t index = fold_row(fold, format, false, row, length - start, 0, center, vf_set(1));
+    return index == INT32_MAX ? index : (uint32_t)start + index;
+}
+
+HO_INLINE vu fold_center(ho_fold fold, const ho_word *centers, int j) {
+    return vu_set(fold_has_center(fold) ? (uint32_t)centers[j].integer : 0);
+}
+HO_INLINE vf fold_scale(ho_fold fold, const float *scales, int j) {
+    return vf_set(fold_has_scale(fold) ? scales[j] : 1);
+}
+
+/* Folds the long rows j, j + apart, j + 2 * apart and so on, which take turns. */
+HO_INLINE void fold_in_turns(ho_fold fold, ho_format format, ho_panel panel, int j, int apart,
+                             const ho_word *centers, const float *scales, ho_word *out) {
+    const bool raw = fold_is_key(fold);
+    fold_state states[HO_ROW_STREAMS];
+    const int turn = FOLD_TURN_BYTES / ho_format_size(format);
+    for (int start = 0; start < panel.length; start += turn) {
+        const int end = (int)ho_min(start + turn, panel.length);
+        for (int k = j, s = 0; k < panel.count; k += apart, s++) {
+            const char *row = panel.data + k * panel.stride;
+            const vu center = fold_center(fold, centers, k);
+            const vf scale = fold_scale(fold, scales, k);
+            fold_state state = fold_begin(fold, raw, row);
+            const int kept = raw ? FOLD_RAW_VECTORS : FOLD_VECTORS;
+            if (start > 0) {
+                HO_UNROLL_VECTORS
+                for (int v = 0; v < kept; v++) {
+                    state.parts[v] = states[s].parts[v];
+                }
+            }
+            fold_rounds(fold, format, raw, state.parts, row, start, end, 0, center, scale);
+            HO_UNROLL_VECTORS
+            for (int v = 0; v < kept; v++) {
+                states[s].parts[v] = state.parts[v];
+            }
+            if (end == panel.length) {
+                out[k].integer =
+                    (int32_t)fold_end(fold, format, raw, state.parts, row, end, center, scale);
+            }
+        }
+    }
+}
+
 HO_INLINE void fold_rows(ho_fold fold, ho_format format, ho_panel panel, const ho_word *centers,
                          const float *scales, ho_word *out) {
-    for (int j = 0; j < panel.count; j++) {
-        const vu center = vu_set(fold_has_center(fold) ? (uint32_t)centers[j].integer : 0);
-        const vf scale = vf_set(fold_has_scale(fold) ? scales[j] : 1);
-        out[j].integer = (int32_t)fold_row(fold, format, panel.data + j * panel.stride,
-                                           panel.length, center, scale);
+    const bool in_turns = panel.uncached && fold != HO_FOLD_EXP && !fold_is_find(fold);
+    const bool is_long = panel.length >= FOLD_LONG_ROW;
+    const int apart = in_turns ? (int)ho_ceil_div(panel.count, HO_ROW_STREAMS) : panel.count;
+    /* A second pass finds its row in the cache, and meanwhile fetches the next one. */
+    const int64_t ahead = fold == HO_FOLD_EXP ? (int64_t)panel.length * ho_format_size(format)
+                          : in_turns          ? HO_STREAM_BYTES / HO_ROW_STREAMS
+                                              : HO_STREAM_BYTES;
+    for (int first = 0; first < apart; first++) {
+        if (in_turns && is_long) {
+            fold_in_turns(fold, format, panel, first, apart, centers, scales, out);
+            continue;
+        }
+        for (int j = first; j < panel.count; j += apart) {
+            const char *row = panel.data + j * panel.stride;
+            const vu center = fold_center(fold, centers, j);
+            const vf scale = fold_scale(fold, scales, j);
+            out[j].integer =
+                (int32_t)(fold_is_find(fold) ? fold_find(fold, format, row, panel.length, center)
+                          : fold_is_key(fold) && is_long
+                              ? fold_row(fold, format, true, row, panel.length, ahead, center,
+                                         scale)
+                              : fold_row(fold, format, false, row, panel.length, ahead, center,
+                                         scale));
+        }
     }
 }
 

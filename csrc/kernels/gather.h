@@ -57,4 +57,25 @@ static void scatter(void *to, int64_t stride, const void *from, int64_t count, i
     }
 }
 
+#if defined(HO_STREAMING_STORES)
+static void stream(void *to, const void *from, int64_t bytes, bool last) {
+    int64_t i = ho_min(bytes, ho_bytes_to_line(to));
+    if (i > 0) {
+        memcpy(to, from, (size_t)i);
+    }
+    for (; i + HO_LINE_BYTES <= bytes; i += HO_LINE_BYTES) {
+        HO_UNROLL
+        for (size_t k = 0; k < HO_LINE_BYTES; k += sizeof(vu)) {
+            vu_store_streaming((char *)to + i + k, vu_load((const char *)from + i + k));
+        }
+    }
+    if (i < bytes) {
+        memcpy((char *)to + i, (const char *)from + i, (size_t)(bytes - i));
+    }
+    if (last) {
+        ho_end_streaming();
+    }
+}
+#endif
+
 #endif

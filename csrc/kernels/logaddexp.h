@@ -3,7 +3,7 @@
 #define HALFOPS_KERNELS_LOGADDEXP_H
 
 #include "core/logaddexp.h"
-#include "core/rounding.h"
+#include "kernels/pair_arithmetic.h"
 #include "kernels/table.h"
 
 HO_COLD vf settle_logaddexp(ho_format format, vf a, vf b, vf result, uint32_t doubtful,
@@ -21,44 +21,75 @@ HO_COLD vf settle_logaddexp(ho_format format, vf a, vf b, vf result, uint32_t do
     return vf_load(results);
 }
 
-enum { LOGADDEXP_BLOCK = 512 };
+/* The loops take two vectors in a turn: the even and the odd elements of bfloat16, or else one
+ * after the other. */
+enum { LOGADDEXP_TURN = 2 * HO_LANES, LOGADDEXP_BLOCK = 512 };
+
+HO_INLINE vf logaddexp_load(ho_format format, const char *x, int64_t i, int k) {
+    if (format == HO_BF16) {
+        return k ? pair_odd(vu_load(x + 2 * i)) : pair_even(vu_load(x + 2 * i));
+    }
+    return vf_load_as(format, x + (i + (int64_t)k * HO_LANES) * ho_format_size(format));
+}
+
+HO_INLINE void logaddexp_store(ho_format format, char *out, int64_t i, const vf results[2]) {
+    if (format == HO_BF16) {
+        /* No result is a tie any more, and a NaN made from bfloat16 has no low bits to carry. */
+        const vu half = vu_set(0x8000);
+        vu_store(out + 2 * i, vh_join_high(vu_add(vf_bits(results[0]), half),
+                                           vu_add(vf_bits(results[1]), half)));
+    } else {
+        vf_store_as(format, out + i * ho_format_size(format), results[0]);
+        vf_store_as(format, out + (i + HO_LANES) * ho_format_size(format), results[1]);
+    }
+}
 
 HO_INLINE void logaddexp_block(ho_format format, bool base2, const char *a, const char *b,
                                char *out, int64_t count) {
     const int64_t size = ho_format_size(format);
-    vf staged[LOGADDEXP_BLOCK / HO_LANES];
-    for (int64_t i = 0, v = 0; i < count; i += HO_LANES, v++) {
-        staged[v] = vf_logaddexp_term(vf_load_as(format, a + i * size),
-                                      vf_load_as(format, b + i * size), base2);
-    }
-    for (int64_t i = 0, v = 0; i < count; i += HO_LANES, v++) {
-        ho_stream_ahead(a + i * size, 1);
-        ho_stream_ahead(b + i * size, 1);
-        ho_stream_ahead(out + i * size, 1);
-        staged[v] = vf_logaddexp_correction(staged[v], base2);
-    }
-    for (int64_t i = 0, v = 0; i < count; i += HO_LANES, v++) {
-        const vf x = vf_load_as(format, a + i * size), y = vf_load_as(format, b + i * size);
-        vm doubtful;
-        vf result = vf_logaddexp_result(format, x, y, staged[v], base2, &doubtful);
-        if (format != HO_F32 && HO_UNLIKELY(vm_bits(doubtful))) {
-            result = settle_logaddexp(format, x, y, result, vm_bits(doubtful), base2);
+    vf staged[LOGADDEXP_BLOCK / LOGADDEXP_TURN][2];
+    for (int64_t i = 0, turn = 0; i < count; i += LOGADDEXP_TURN, turn++) {
+        HO_UNROLL
+        for (int k = 0; k < 2; k++) {
+            staged[turn][k] = vf_logaddexp_term(logaddexp_load(format, a, i, k),
+                                                logaddexp_load(format, b, i, k), base2);
         }
-        if (format == HO_BF16) {
-            /* No result is a tie any more, and a NaN made from bfloat16 has no low bits to carry.
-             */
-            vu_store_high(out + i * size, vu_add(vf_bits(result), vu_set(0x8000)));
-        } else {
-            vf_store_as(format, out + i * size, result);
+    }
+    for (int64_t i = 0, turn = 0; i < count; i += LOGADDEXP_TURN, turn++) {
+        ho_stream_ahead(a + i * size, LOGADDEXP_TURN * size);
+        ho_stream_ahead(b + i * size, LOGADDEXP_TURN * size);
+        ho_stream_ahead(out + i * size, LOGADDEXP_TURN * size);
+        HO_UNROLL
+        for (int k = 0; k < 2; k++) {
+            staged[turn][k] = vf_logaddexp_correction(staged[turn][k], base2);
         }
+    }
+    for (int64_t i = 0, turn = 0; i < count; i += LOGADDEXP_TURN, turn++) {
+        vf results[2];
+        vm doubtful[2];
+        HO_UNROLL
+        for (int k = 0; k < 2; k++) {
+            results[k] = vf_logaddexp_result(format, logaddexp_load(format, a, i, k),
+                                             logaddexp_load(format, b, i, k), staged[turn][k],
+                                             base2, &doubtful[k]);
+        }
+        if (format != HO_F32 && HO_UNLIKELY(vm_bits(vm_or(doubtful[0], doubtful[1])))) {
+            HO_UNROLL
+            for (int k = 0; k < 2; k++) {
+                results[k] = settle_logaddexp(format, logaddexp_load(format, a, i, k),
+                                              logaddexp_load(format, b, i, k), results[k],
+                                              vm_bits(doubtful[k]), base2);
+            }
+        }
+        logaddexp_store(format, out, i, results);
     }
 }
 
 HO_INLINE void logaddexp_array(ho_format format, bool base2, ho_binary_kernel self, const char *a,
                                const char *b, char *out, int64_t count) {
     const int64_t size = ho_format_size(format);
-    while (count >= HO_LANES) {
-        const int64_t block = ho_min(count - count % HO_LANES, LOGADDEXP_BLOCK);
+    while (count >= LOGADDEXP_TURN) {
+        const int64_t block = ho_min(count - count % LOGADDEXP_TURN, LOGADDEXP_BLOCK);
         logaddexp_block(format, base2, a, b, out, block);
         a += block * size;
         b += block * size;
@@ -66,10 +97,10 @@ HO_INLINE void logaddexp_array(ho_format format, bool base2, ho_binary_kernel se
         count -= block;
     }
     if (count > 0) {
-        float padded[2][HO_LANES] = {{0}};
+        float padded[2][LOGADDEXP_TURN] = {{0}};
         memcpy(padded[0], a, (size_t)(count * size));
         memcpy(padded[1], b, (size_t)(count * size));
-        self(padded[0], padded[1], padded[0], HO_LANES);
+        self(padded[0], padded[1], padded[0], LOGADDEXP_TURN);
         memcpy(out, padded[0], (size_t)(count * size));
     }
 }

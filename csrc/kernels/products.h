@@ -35,8 +35,10 @@ HO_INLINE float dot_total(vf sums[DOT_VECTORS]) {
     return ho_f32_from_bits(vu_first(vf_bits(sums[0])));
 }
 
-HO_INLINE void dot_some_rows(int rows, const char *matrix, int64_t stride, const char *vector,
-                             int64_t length, double *totals) {
+/* The rows, and their totals, are `apart` from each other. */
+HO_INLINE void dot_some_rows(int rows, int64_t apart, const char *matrix, int64_t stride,
+                             const char *vector, int64_t length, double *totals) {
+    stride *= apart;
     vf sums[PRODUCT_ROWS][DOT_VECTORS];
     HO_UNROLL
     for (int i = 0; i < rows * DOT_VECTORS; i++) {
@@ -46,35 +48,32 @@ HO_INLINE void dot_some_rows(int rows, const char *matrix, int64_t stride, const
     for (; k + DOT_STEP <= length; k += DOT_STEP) {
         HO_UNROLL
         for (int r = 0; r < rows; r++) {
-            const char *const place = matrix + r * stride + 2 * k;
-#if defined(__GNUC__)
-            /* The processor's own prefetcher starts afresh on each row. */
-            HO_PREFETCH(place, (rows * stride));
-#endif
-            dot_step(sums[r], place, vector + 2 * k);
+            dot_step(sums[r], matrix + r * stride + 2 * k, vector + 2 * k);
         }
     }
     HO_UNROLL
     for (int r = 0; r < rows; r++) {
-        totals[r] += dot_total(sums[r]);
+        totals[r * apart] += dot_total(sums[r]);
     }
     for (; k < length; k++) {
         const double weight = ho_bf16_to_f32(((const uint16_t *)vector)[k]);
         HO_UNROLL
         for (int r = 0; r < rows; r++) {
-            totals[r] += weight * ho_bf16_to_f32(((const uint16_t *)(matrix + r * stride))[k]);
+            totals[r * apart] +=
+                weight * ho_bf16_to_f32(((const uint16_t *)(matrix + r * stride))[k]);
         }
     }
 }
 
 static void dot_rows(const char *matrix, int64_t stride, int64_t rows, const char *vector,
                      int64_t length, double *totals) {
-    int64_t r = 0;
-    for (; r + PRODUCT_ROWS <= rows; r += PRODUCT_ROWS) {
-        dot_some_rows(PRODUCT_ROWS, matrix + r * stride, stride, vector, length, totals + r);
+    /* Each stream runs through consecutive rows, so the processor's prefetcher keeps up with it. */
+    const int64_t apart = rows / PRODUCT_ROWS;
+    for (int64_t r = 0; r < apart; r++) {
+        dot_some_rows(PRODUCT_ROWS, apart, matrix + r * stride, stride, vector, length, totals + r);
     }
-    for (; r < rows; r++) {
-        dot_some_rows(1, matrix + r * stride, stride, vector, length, totals + r);
+    for (int64_t r = apart * PRODUCT_ROWS; r < rows; r++) {
+        dot_some_rows(1, 1, matrix + r * stride, stride, vector, length, totals + r);
     }
 }
 

@@ -33,6 +33,7 @@ HO_INLINE void cast_store(ho_cast cast, char *to, vf x) {
 
 HO_INLINE void cast_elements(ho_cast cast, ho_block block) {
     for (int64_t i = 0; i < block.count; i += HO_LANES) {
+        ho_stream_ahead(block.data[1] + i * ho_format_size(cast.from), 1);
         const vu index = block_indices(&block, i);
         const vf x = cast_load(cast, block.data[1] + i * ho_format_size(cast.from), index);
         cast_store(cast, block.data[0] + i * ho_format_size(cast.to), vf_cast(cast, x, index));
@@ -59,6 +60,8 @@ static void cast_block(const ho_cast *cast, const ho_block *block) {
     } else if (!cast_if_common(cast, HO_F32, HO_BF16, HO_NEAREST, block) &&
                !cast_if_common(cast, HO_F32, HO_BF16, HO_STOCHASTIC, block) &&
                !cast_if_common(cast, HO_F32, HO_F16, HO_NEAREST, block) &&
+               !cast_if_common(cast, HO_F16, HO_BF16, HO_NEAREST, block) &&
+               !cast_if_common(cast, HO_BF16, HO_F16, HO_NEAREST, block) &&
                !cast_if_common(cast, HO_BF16, HO_F32, HO_NEAREST, block) &&
                !cast_if_common(cast, HO_F16, HO_F32, HO_NEAREST, block)) {
         cast_elements(*cast, *block);

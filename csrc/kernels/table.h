@@ -22,6 +22,9 @@ typedef struct {
     /* Copies of `count` elements of `size` bytes, to and from contiguous memory. No overlap. */
     void (*gather)(void *to, const void *from, int64_t stride, int64_t count, int size);
     void (*scatter)(void *to, int64_t stride, const void *from, int64_t count, int size);
+    /* A copy that does not fetch the whole lines of `to` into the cache, and is complete only after
+     * the thread's `last` one. NULL if the target has none. */
+    void (*stream)(void *to, const void *from, int64_t bytes, bool last);
 
     void (*classify[HO_INPUT_FORMATS])(const void *x, void *bools, int64_t count, ho_class which);
     ho_binary_kernel logaddexp[HO_INPUT_FORMATS];
@@ -34,6 +37,10 @@ typedef struct {
     /* The bfloat16 ufuncs. */
     ho_pair_kernel pairs[HO_PAIR_COUNT];
     ho_pair_kernel finish_logaddexp;
+    /* y[i] = results[x[i]], for 16-bit results with two readable bytes before them. */
+    void (*look_up)(const char *results, const uint16_t *x, uint16_t *y, int64_t count);
+    /* Whether a bfloat16 value is not finite, or has a magnitude whose bits are at most `tiny`. */
+    bool (*any_extreme)(const uint16_t *x, int64_t count, int tiny);
     /* On aligned bfloat16 rows of `length`, `stride` bytes apart. The first adds each row's product
      * with the vector to its total; the second adds each row, times its weight, to the sums. */
     void (*dot_rows)(const char *matrix, int64_t stride, int64_t rows, const char *vector,

@@ -3,10 +3,11 @@
 #include <stdlib.h>
 
 #include "core/formats.h"
+#include "runtime/dispatch.h"
 #include "runtime/platform.h"
 
 enum { MAGNITUDE = 0x7fff, INFINITE = 0x7f80, MIN_NORMAL = 0x80 };
-enum { BLOCK = 512 };
+enum { BLOCK = 1024 };
 
 uint16_t ho_bf16_from_f64_flagged(double value, unsigned *flags) {
     const uint32_t wide = ho_f32_bits(ho_f32_round_to_odd(value));
@@ -57,37 +58,10 @@ static ho_function_table *build(double (*formula)(double), const double *values)
 ho_function_table *ho_table_from_formula(double (*formula)(double)) { return build(formula, NULL); }
 ho_function_table *ho_table_from_values(const double *values) { return build(NULL, values); }
 
-/* Plain loads: a vector gather is no faster, and on some processors far slower. The arguments are
- * volatile so that the compiler does not imitate one, at half the speed. */
-static void look_up(const uint16_t *results, const volatile uint16_t *x, uint16_t *y,
-                    int64_t count) {
-    int64_t i = 0;
-    for (; i + 16 <= count; i += 16) {
-        ho_stream_ahead((const uint16_t *)x + i, 32);
-        ho_stream_ahead(y + i, 32);
-        HO_UNROLL
-        for (int j = 0; j < 16; j += 2) {
-            /* Memory operations are the limit, so two results share a store. */
-            const uint32_t pair = results[x[i + j]] + ((uint32_t)results[x[i + j + 1]] << 16);
-            memcpy(y + i + j, &pair, sizeof pair);
-        }
-    }
-    for (; i < count; i++) {
-        y[i] = results[x[i]];
-    }
-}
-
 /* Only a result that is tiny can have underflowed, and only one that is not finite can have another
- * flag. The compiler vectorises this. */
+ * flag. */
 static bool may_have_flags(const uint16_t *y, int64_t count, unsigned wanted) {
-    int16_t least = MAGNITUDE;
-    for (int64_t i = 0; i < count; i++) {
-        /* The addition wraps infinities and NaNs around to the bottom. */
-        const int16_t rotated = (int16_t)((y[i] + (MAGNITUDE + 1 - INFINITE)) & MAGNITUDE);
-        least = (int16_t)(rotated < least ? rotated : least);
-    }
-    const int zero = MAGNITUDE + 1 - INFINITE;
-    return wanted & HO_FP_UNDERFLOW ? least <= zero + MIN_NORMAL : least < zero;
+    return ho_cpu()->any_extreme(y, count, wanted & HO_FP_UNDERFLOW ? MIN_NORMAL : -1);
 }
 
 unsigned ho_table_kernel(char *const *data, int64_t count, const void *context) {
@@ -101,7 +75,7 @@ unsigned ho_table_kernel(char *const *data, int64_t count, const void *context) 
         if (x == y) {
             x = memcpy(kept, x, (size_t)part * sizeof *x);
         }
-        look_up(table->results, x, y, part);
+        ho_cpu()->look_up((const char *)table + offsetof(ho_function_table, results), x, y, part);
         if (flags != table->all_flags && may_have_flags(y, part, table->all_flags & ~flags)) {
             for (int64_t i = 0; i < part; i++) {
                 flags |= table->flags[((const volatile uint16_t *)x)[i]];

@@ -8,9 +8,9 @@ enum { HO_TABLE_ENTRIES = 1 << 16 };
 
 /* Indexed by the argument's bits. */
 typedef struct {
+    unsigned all_flags; /* First, because a look-up reads the two bytes before a result. */
     uint16_t results[HO_TABLE_ENTRIES];
     uint8_t flags[HO_TABLE_ENTRIES]; /* HO_FP_* */
-    unsigned all_flags;
 } ho_function_table;
 
 /* Each rounds the function's float64 values once, and returns memory for free(), or NULL if there

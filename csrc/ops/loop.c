@@ -1,13 +1,16 @@
 #include "ops/loop.h"
 
+#include "ops/streaming.h"
 #include "runtime/dispatch.h"
 #include "runtime/platform.h"
 #include "runtime/pool.h"
 
 /* The buffers of all operands together stay in the first-level cache. */
 enum { BUFFER_BYTES = 4096 };
-/* A task is a whole number of these, and takes about TASK_NS. Under two tasks nothing is shared. */
-enum { TASK_UNIT = 2048, TASK_NS = 5000 };
+/* A task is a whole number of TASK_UNIT elements. Where it can, it takes from SHORT_TASK_NS to
+ * LONG_TASK_NS, and each thread has several. Under MIN_SHARED_NS nothing is shared. */
+enum { TASK_UNIT = 512, TASKS_PER_THREAD = 8 };
+enum { SHORT_TASK_NS = 1250, LONG_TASK_NS = 100000, MIN_SHARED_NS = 4 * SHORT_TASK_NS };
 
 /* What overlap between the operands allows, from most to least. */
 typedef enum { ANY_ORDER, BLOCKS_IN_ORDER, ELEMENTS_IN_ORDER } ordering;
@@ -18,6 +21,7 @@ typedef struct {
     const intptr_t *strides;
     int64_t count, task_size;
     unsigned buffered; /* Bit i is set if operand i goes through a buffer. */
+    bool streamed;     /* The one output goes from its buffer past the cache. */
 } loop_call;
 
 static ordering pair_ordering(const loop_call *call, int in, int out) {
@@ -81,22 +85,33 @@ static unsigned run_blocks(const loop_call *call, int64_t first, int64_t end) {
         }
     }
     unsigned flags = 0;
-    for (int64_t start = first; start < end; start += block) {
-        const int64_t count = ho_min(block, end - start);
+    const int out = loop->inputs;
+    block = call->streamed ? ho_min(block, HO_STREAM_BLOCK_BYTES / loop->sizes[out]) : block;
+    /* After a short first block, the others are whole cache lines. */
+    const int64_t lead =
+        !call->streamed
+            ? 0
+            : ho_bytes_to_line(call->data[out] + first * loop->sizes[out]) / loop->sizes[out];
+    for (int64_t start = first, count; start < end; start += count) {
+        count = ho_min(start == first && lead ? lead : block, end - start);
         char *data[HO_MAX_OPERANDS];
         for (int i = 0; i < operands; i++) {
             char *const home = call->data[i] + start * call->strides[i];
             data[i] = call->buffered >> i & 1 ? buffers[i] : home;
             /* A scalar is spread over its buffer once. */
             if (data[i] != home && i < loop->inputs && (call->strides[i] != 0 || start == first)) {
-                ho_cpu()->gather(data[i], home, call->strides[i], count, loop->sizes[i]);
+                ho_cpu()->gather(data[i], home, call->strides[i],
+                                 call->strides[i] ? count : ho_min(block, end - first),
+                                 loop->sizes[i]);
             }
         }
         flags |= loop->kernel(data, count, loop->context);
         for (int i = loop->inputs; i < operands; i++) {
-            if (call->buffered >> i & 1) {
-                ho_cpu()->scatter(call->data[i] + start * call->strides[i], call->strides[i],
-                                  data[i], count, loop->sizes[i]);
+            char *const home = call->data[i] + start * call->strides[i];
+            if (call->streamed) {
+                ho_cpu()->stream(home, data[i], count * loop->sizes[i], start + count == end);
+            } else if (call->buffered >> i & 1) {
+                ho_cpu()->scatter(home, call->strides[i], data[i], count, loop->sizes[i]);
             }
         }
     }
@@ -107,6 +122,18 @@ static unsigned run_task(void *context, int64_t task) {
     const loop_call *call = context;
     const int64_t first = task * call->task_size;
     return run_blocks(call, first, ho_min(first + call->task_size, call->count));
+}
+
+static bool is_worth_streaming(const loop_call *call) {
+    const ho_loop *loop = call->loop;
+    const int out = loop->inputs;
+    /* An output that is also an input is in the cache by the time it is written. */
+    bool fit = loop->outputs == 1 && call->strides[out] == loop->sizes[out];
+    for (int in = 0; in < loop->inputs; in++) {
+        fit &= call->data[in] != call->data[out];
+    }
+    return fit && ho_is_worth_streaming(call->data[out], call->count * loop->sizes[out],
+                                        loop->nanoseconds);
 }
 
 unsigned ho_loop_run(const ho_loop *loop, char *const *data, const intptr_t *strides,
@@ -122,9 +149,13 @@ unsigned ho_loop_run(const ho_loop *loop, char *const *data, const intptr_t *str
             call.buffered |= 1u << i;
         }
     }
+    call.streamed = order == ANY_ORDER && is_worth_streaming(&call);
+    call.buffered |= (unsigned)call.streamed << loop->inputs;
     const double nanoseconds = (double)count * loop->nanoseconds;
-    if (nanoseconds >= 2 * TASK_NS && order == ANY_ORDER && ho_pool_threads() > 1) {
-        call.task_size = ho_round_up((int64_t)(TASK_NS / loop->nanoseconds) + 1, TASK_UNIT);
+    if (nanoseconds >= MIN_SHARED_NS && order == ANY_ORDER && ho_pool_threads() > 1) {
+        const int64_t even = (int64_t)(nanoseconds / (TASKS_PER_THREAD * ho_pool_threads()));
+        const int64_t task_ns = ho_min(ho_max(even, SHORT_TASK_NS), LONG_TASK_NS);
+        call.task_size = ho_round_up((int64_t)((float)task_ns / loop->nanoseconds) + 1, TASK_UNIT);
         return ho_parallel(&(ho_work){.run = run_task,
                                       .context = &call,
                                       .tasks = ho_ceil_div(count, call.task_size),

@@ -1,10 +1,12 @@
 #include "ops/map.h"
 
+#include "ops/streaming.h"
 #include "ops/walk.h"
 #include "runtime/dispatch.h"
 #include "runtime/pool.h"
 
-enum { TASK = 1 << 14, WIDENED = 512 };
+/* A streamed task ends with a wait for its stores, so it is longer. */
+enum { TASK = 1 << 14, STREAMED_TASK = 1 << 17, WIDENED = 512 };
 
 static void logaddexp_block(const ho_map *map, const ho_block *block) {
     const ho_kernels *cpu = ho_cpu();
@@ -42,13 +44,14 @@ static void map_block(const ho_block *block, const void *context) {
 
 typedef struct {
     const ho_map *map;
+    int64_t task_size;
     ho_walk walk;
 } map_job;
 
 static unsigned map_task(void *context, int64_t task) {
     const map_job *job = context;
-    const int64_t end = ho_min((task + 1) * TASK, job->walk.count);
-    ho_walk_range(&job->walk, task * TASK, end, ~1u, 1, map_block, job->map);
+    const int64_t end = ho_min((task + 1) * job->task_size, job->walk.count);
+    ho_walk_range(&job->walk, task * job->task_size, end, ~1u, 1, map_block, job->map);
     return 0;
 }
 
@@ -59,7 +62,12 @@ bool ho_cpu_map(const ho_map *map, const ho_array arrays[HO_MAP_OPERANDS],
     ho_walk_plan(&job.walk, arrays, HO_MAP_OPERANDS,
                  ho_map_is_random(map) ? HO_INDEXED : HO_ANY_ORDER);
     const double each = map->kind == HO_CLASSIFY ? 0.05 : map->kind == HO_CAST ? 0.15 : 1;
-    const ho_work work = {map_task, &job, ho_ceil_div(job.walk.count, TASK),
+    const ho_array *out = &arrays[0];
+    job.walk.streamed =
+        job.walk.dense == job.walk.present && !out->swapped && out->data != arrays[1].data &&
+        ho_is_worth_streaming(out->data, job.walk.count * ho_format_size(out->format), each);
+    job.task_size = job.walk.streamed ? STREAMED_TASK : TASK;
+    const ho_work work = {map_task, &job, ho_ceil_div(job.walk.count, job.task_size),
                           each * (double)job.walk.count, interrupted};
     return !(ho_parallel(&work) & HO_INTERRUPTED);
 }

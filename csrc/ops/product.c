@@ -10,7 +10,7 @@ enum { DEPTH_BLOCK = 4096, MAX_ROW_BLOCK = 4096, DOT_ROW_BLOCK = 32 };
 /* Shorter runs than these are not worth a vector kernel. */
 enum { MIN_DOT_DEPTH = 32, MIN_VECTOR_RUN = 16 };
 
-enum { TASK_TERMS = 1 << 16, DOT_GROUP = 1024 };
+enum { TASK_TERMS = 1 << 16, STREAMED_TERMS = 1 << 18, DOT_GROUP = 1024 };
 
 HO_INLINE float element(const char *x, int64_t offset) {
     return ho_bf16_to_f32(*(const uint16_t *)(x + offset));
@@ -188,7 +188,11 @@ ho_product_notes ho_product_run(const ho_product *product) {
                                       .nanoseconds = (double)p->stack * (double)(p->depth + 2)});
     }
     plan.row_block = DOT_ROW_BLOCK;
-    if (plan.multiply == by_columns) {
+    if (plan.multiply == by_dots && p->columns == 1) {
+        /* The more rows a block has, the longer are the kernel's streams. */
+        const int64_t wanted = ho_min(STREAMED_TERMS / p->depth, p->rows / 16);
+        plan.row_block = ho_min(ho_round_up(ho_max(wanted, 1), DOT_ROW_BLOCK), MAX_ROW_BLOCK);
+    } else if (plan.multiply == by_columns) {
         /* Long runs come from memory fastest, but every thread needs one. Gathering comes back to
          * the same lines for each column, so those must stay in the cache. */
         const int64_t share = ho_round_up(ho_ceil_div(p->rows, ho_pool_threads()), 256);

@@ -13,12 +13,15 @@
 enum { TILE = HO_MAX_ROW };
 /* Elements that a task should have at least. */
 enum { TASK = 1 << 15 };
+/* An input of this many bytes is taken to come from memory. If one pass will do, its panels are
+ * then HO_ROW_STREAMS tiles, and its tasks are longer. */
+enum { UNCACHED_BYTES = 1 << 23, UNCACHED_TASK = 1 << 17 };
 /* Segments bring a partial for each output: these keep that memory small and bounded. */
 enum { MAX_TASKS = 1024, MAX_PARTIALS = 1 << 16, MIN_SEGMENT = 512 };
 
 typedef struct {
     const ho_reduce_plan *plan;
-    bool by_columns, in_place;
+    bool by_columns, in_place, uncached;
     /* No group crosses a multiple of `output_run`, and no panel one of `element_run`. */
     int64_t output_run, element_run;
     int64_t group_size, groups_per_run, panel_length;
@@ -50,7 +53,10 @@ static void choose_panels(reduce_job *job) {
         /* Narrow columns are gathered together, while their cache lines are at hand. */
         const int64_t together = plan->by_columns ? plan->outputs : 1;
         job->panel_length = ho_min(job->element_run, job->in_place ? TILE : TILE / together);
-        job->group_size = TILE / job->panel_length;
+        job->uncached =
+            job->in_place && !ho_uses_center(plan->how.accumulation) &&
+            plan->outputs * plan->length >= UNCACHED_BYTES / ho_format_size(plan->how.in);
+        job->group_size = TILE / job->panel_length * (job->uncached ? HO_ROW_STREAMS : 1);
     }
     job->group_size = ho_min(job->group_size, HO_MAX_GROUP);
     job->groups_per_run = ho_ceil_div(job->output_run, job->group_size);
@@ -66,18 +72,22 @@ static int64_t count_groups(const reduce_job *job) {
 
 static void choose_segments(reduce_job *job) {
     const ho_reduce_plan *plan = job->plan;
-    const int64_t least = ho_max(MIN_SEGMENT, TASK / ho_min(job->group_size, job->output_run));
+    const int64_t task = job->uncached ? UNCACHED_TASK : TASK;
+    const int64_t least = ho_max(MIN_SEGMENT, task / ho_min(job->group_size, job->output_run));
     const int64_t most = ho_min(MAX_TASKS / count_groups(job), MAX_PARTIALS / plan->outputs);
     const int64_t wanted = ho_max(1, ho_min(most, plan->length / least));
-    job->segment_length = ho_round_up(ho_ceil_div(plan->length, wanted), job->panel_length);
+    const int64_t unit = job->panel_length * (job->uncached ? HO_ROW_STREAMS : 1);
+    job->segment_length = ho_round_up(ho_ceil_div(plan->length, wanted), unit);
     job->segments = ho_ceil_div(plan->length, job->segment_length);
 }
 
 /* Reads the box where it lies if it can, and through a buffer if not. */
 static void summarize_box(const reduce_job *job, ho_box box, bool fresh, ho_partials *partials) {
     const ho_reduce_plan *plan = job->plan;
-    ho_panel panel = {
-        .length = (int)box.length, .count = (int)box.count, .by_columns = job->by_columns};
+    ho_panel panel = {.length = (int)box.length,
+                      .count = (int)box.count,
+                      .by_columns = job->by_columns,
+                      .uncached = job->uncached};
     if (job->in_place && (job->by_columns ? box.count : box.length) >= HO_PANEL_MIN) {
         const ho_array *across = job->by_columns ? &plan->reduced : &plan->kept;
         panel.data = plan->kept.data + ho_offset(&plan->kept, box.output) +
@@ -100,6 +110,31 @@ static void summarize_box(const reduce_job *job, ho_box box, bool fresh, ho_part
     ho_summarize(plan->how, &panel, box.element, fresh, partials);
 }
 
+/* Takes whole tiles from the start of a box of one output, as HO_ROW_STREAMS rows of a panel.
+ * Returns how many elements that was. */
+static int64_t summarize_in_streams(const reduce_job *job, ho_box box, ho_partials *partials) {
+    const ho_reduce_plan *plan = job->plan;
+    const ho_accumulation accumulation = plan->how.accumulation;
+    const int64_t within_run =
+        ho_min(box.length, job->element_run - box.element % job->element_run);
+    const int64_t each = within_run / HO_ROW_STREAMS / TILE * TILE,
+                  size = ho_format_size(plan->how.in);
+    const char *data = plan->kept.data + ho_offset(&plan->kept, box.output) +
+                       ho_offset(&plan->reduced, box.element);
+    for (int64_t i = 0; i < each; i += TILE) {
+        const ho_panel panel = {data + i * size, each * size, TILE, HO_ROW_STREAMS,
+                                .uncached = true};
+        ho_summarize(plan->how, &panel, box.element + i, i == 0, partials);
+    }
+    for (int j = 1; each > 0 && j < HO_ROW_STREAMS; j++) {
+        ho_partial next = ho_get_partial(accumulation, partials, j);
+        next.count += accumulation == HO_ARG_EXTREME ? j * each : 0;
+        ho_set_partial(accumulation, partials, 0,
+                       ho_merge(accumulation, ho_get_partial(accumulation, partials, 0), next));
+    }
+    return each * HO_ROW_STREAMS;
+}
+
 static unsigned reduce_task(void *context, int64_t task) {
     const reduce_job *job = context;
     const ho_reduce_plan *plan = job->plan;
@@ -114,6 +149,10 @@ static unsigned reduce_task(void *context, int64_t task) {
     ho_partials partials;
     for (int j = 0; j < HO_PANEL_MIN; j++) {
         ho_set_partial(plan->how.accumulation, &partials, j, (ho_partial){0});
+    }
+    if (job->uncached && box.count == 1) {
+        box.length = end - start;
+        box.element += summarize_in_streams(job, box, &partials);
     }
     for (; box.element < end; box.element += box.length) {
         box.length = ho_min(ho_min(job->panel_length, end - box.element),
@@ -166,8 +205,10 @@ ho_outcome ho_cpu_reduce(const ho_reduce_plan *plan, bool (*interrupted)(void)) 
     if (job.segments > 1 && !(job.partials = malloc((size_t)partials * sizeof(ho_partial)))) {
         return HO_NO_MEMORY;
     }
-    const double each =
-        (plan->how.accumulation == HO_LOGSUMEXP ? 0.4 : 0.08) + (job.in_place ? 0 : 0.3);
+    const double each = (plan->how.accumulation == HO_LOGSUMEXP  ? 0.3
+                         : plan->how.accumulation == HO_VARIANCE ? 0.14
+                                                                 : 0.045) +
+                        (job.in_place ? 0 : 0.3);
     const ho_work work = {reduce_task, &job, count_groups(&job) * job.segments,
                           (each * (double)plan->length + 3) * (double)plan->outputs, interrupted};
     const bool stopped = ho_parallel(&work) & HO_INTERRUPTED;

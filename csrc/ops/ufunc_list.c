@@ -24,18 +24,22 @@ static unsigned classify_kernel(char *const *data, int64_t count, const void *ro
     return 0;
 }
 
-/* The flags depend on the inputs, which the output may replace, so results wait in a block. */
+/* The flags depend on the inputs. If the output replaces one, results wait in a block. */
 static unsigned logaddexp_kernel(char *const *data, int64_t count, const void *row) {
     const ho_kernels *cpu = count == 1 ? ho_cpu_target(0) : ho_cpu();
     const ho_binary_kernel kernel = (variant(row) == 2 ? cpu->logaddexp2 : cpu->logaddexp)[HO_BF16];
+    const bool in_place = data[2] == data[0] || data[2] == data[1];
     _Alignas(64) uint16_t results[1024];
     unsigned flags = 0;
     for (int64_t start = 0; start < count; start += (int64_t)HO_COUNT_OF(results)) {
         const int64_t size = ho_min(HO_COUNT_OF(results), count - start);
-        char *const block[] = {data[0] + 2 * start, data[1] + 2 * start, (char *)results,
-                               data[2] + 2 * start};
-        kernel(block[0], block[1], results, size);
-        flags |= cpu->finish_logaddexp(block, size);
+        char *const out = data[2] + 2 * start;
+        char *const block[] = {data[0] + 2 * start, data[1] + 2 * start,
+                               in_place ? (char *)results : out, out};
+        kernel(block[0], block[1], block[2], size);
+        if (in_place || cpu->any_extreme((const uint16_t *)out, size, 0x7f)) {
+            flags |= cpu->finish_logaddexp(block, size);
+        }
     }
     return flags;
 }

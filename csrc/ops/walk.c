@@ -1,5 +1,7 @@
 #include "ops/walk.h"
 
+#include "runtime/dispatch.h"
+
 /* Elements in a block that goes through buffers. */
 enum { BUFFERED = 1024 };
 /* Blocks end where runs of at least this length do, so that contiguous runs are used in place. */
@@ -14,6 +16,7 @@ void ho_walk_plan(ho_walk *walk, const ho_array *arrays, int operands, ho_walk_o
     }
     walk->count = ho_count(dims->ndim, dims->shape);
     walk->present = walk->dense = 0;
+    walk->streamed = false;
     for (int k = 0; k < operands; k++) {
         if (arrays[k].format != HO_ABSENT) {
             walk->present |= 1u << k;
@@ -68,11 +71,17 @@ void ho_walk_range(const ho_walk *walk, int64_t start, int64_t end, unsigned rea
     uint32_t indices[BUFFERED];
     const int64_t length = walk->dims.shape[walk->dims.ndim - 1];
     const bool by_runs = length >= LONG_RUN;
-    const unsigned usable = usable_in_place(walk, by_runs);
+    const unsigned usable = usable_in_place(walk, by_runs) & ~(unsigned)walk->streamed;
     const int64_t most = usable == walk->present && !walk->permuted ? INT64_MAX : BUFFERED;
 
     while (start < end) {
         int64_t count = ho_min(ho_min(end - start, most), by_runs ? length - start % length : most);
+        if (walk->streamed) {
+            /* After a short block, the others are whole cache lines. */
+            const int size = ho_format_size(walk->arrays[0].format);
+            const int64_t lead = ho_bytes_to_line(walk->arrays[0].data + start * size) / size;
+            count = lead ? ho_min(count, lead) : count;
+        }
         /* A last piece under one grain is padded, in the buffers. */
         const bool padded = count < HO_BLOCK_GRAIN;
         count -= padded ? 0 : count % HO_BLOCK_GRAIN;
@@ -99,7 +108,11 @@ void ho_walk_range(const ho_walk *walk, int64_t start, int64_t end, unsigned rea
         }
         visit(&block, context);
         for (int k = 0; k < HO_SLOTS; k++) {
-            if ((buffered & writes) >> k & 1) {
+            if (k == 0 && walk->streamed) {
+                const int size = ho_format_size(walk->arrays[0].format);
+                ho_cpu()->stream(walk->arrays[0].data + start * size, buffers[0], count * size,
+                                 start + count == end);
+            } else if ((buffered & writes) >> k & 1) {
                 ho_scatter(&walk->arrays[k], start, buffers[k], count);
             }
         }

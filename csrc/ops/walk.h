@@ -12,6 +12,7 @@ typedef struct {
     unsigned present;          /* a bit for each operand that is not HO_ABSENT */
     unsigned dense;            /* a bit for each operand that is contiguous in the walk's order */
     bool permuted;             /* The index is wanted, and differs from the position in the walk. */
+    bool streamed; /* The caller may set this: operand 0 is dense, and is written past the cache. */
     int64_t count;
 } ho_walk;
 

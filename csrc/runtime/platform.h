@@ -34,6 +34,8 @@ void ho_thread_yield(void);
 void ho_on_fork_in_child(void (*handler)(void));
 int ho_usable_cores(void);
 int64_t ho_monotonic_ns(void);
+/* Whether memory is behind the page at an address. False where that cannot be told. */
+bool ho_is_resident(const void *address);
 
 /* NULL on failure. A library stays loaded for good. */
 void *ho_library_open(const char *name);

@@ -6,6 +6,7 @@
 #include <dlfcn.h>
 #include <sched.h>
 #include <signal.h>
+#include <sys/mman.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -53,6 +54,13 @@ int64_t ho_monotonic_ns(void) {
     struct timespec now;
     clock_gettime(CLOCK_MONOTONIC, &now);
     return (int64_t)now.tv_sec * 1000000000 + now.tv_nsec;
+}
+
+bool ho_is_resident(const void *address) {
+    const char *page =
+        (const char *)address - (uintptr_t)address % (uintptr_t)sysconf(_SC_PAGESIZE);
+    unsigned char state = 0;
+    return mincore((void *)page, 1, (void *)&state) == 0 && (state & 1);
 }
 
 void *ho_library_open(const char *name) { return dlopen(name, RTLD_NOW | RTLD_LOCAL); }

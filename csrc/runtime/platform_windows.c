@@ -76,6 +76,11 @@ int64_t ho_monotonic_ns(void) {
 }
 
 /* The driver is a system library, so the current directory and PATH are not searched. */
+bool ho_is_resident(const void *address) {
+    (void)address;
+    return false;
+}
+
 void *ho_library_open(const char *name) {
     return LoadLibraryExA(name, NULL, LOAD_LIBRARY_SEARCH_SYSTEM32);
 }

@@ -5,9 +5,12 @@
 #include "runtime/platform.h"
 
 /* A thread must get this much work to repay handing it over. */
-enum { MIN_SHARE_NS = 10000 };
-/* How long a worker looks for the next call before it sleeps. Waking it costs about as much. */
+enum { MIN_SHARE_NS = 2500 };
+/* How long a worker looks for the next call before it sleeps. Waking it takes about as long. */
 enum { SPIN_NS = 50000 };
+/* The work that repays waking the workers: of one call, or of calls that come so fast that the
+ * workers would have stayed awake between them. */
+enum { WAKE_NS = 150000 };
 enum { POLL_INTERVAL_NS = 50000000 };
 
 /* Each thread starts on a range of tasks of its own, so that repeated calls find their data in that
@@ -17,12 +20,22 @@ typedef struct {
     int64_t end;
 } task_range;
 
+/* Each worker sleeps apart, so that a small team does not wake the others. */
+typedef struct {
+    _Alignas(64) atomic_bool asleep;
+    ho_mutex mutex;
+    ho_condition wake;
+} worker;
+
 static struct {
     task_range ranges[HO_MAX_THREADS];
+    worker members[HO_MAX_THREADS]; /* from 1; member 0 is the caller */
     atomic_int limit;
-    atomic_bool busy; /* Whoever sets it owns `workers`, and `work` and `team` while closed. */
+    atomic_bool busy; /* Whoever sets it owns the next three, and `work` and `team` while closed. */
     int workers;
-    const ho_work *work;
+    /* The run of calls that has been done without the workers: its work, and about when it ends. */
+    int64_t unshared_ns, unshared_until;
+    _Alignas(64) const ho_work *work;
     int team;
     atomic_uint flags;
     /* Odd while a call is open for workers to join. A worker counts itself `inside` and then reads
@@ -30,10 +43,6 @@ static struct {
      * for a worker that was too slow to take part. */
     atomic_uint epoch;
     atomic_int inside;
-    atomic_int sleepers;
-    atomic_int last_id;
-    ho_mutex mutex;
-    ho_condition wake;
 } pool;
 
 /* Calls work->interrupted at most once in POLL_INTERVAL_NS. *due starts at zero. */
@@ -60,7 +69,6 @@ static unsigned run_alone(const ho_work *work) {
     return flags;
 }
 
-/* Member 0 is the caller. */
 static void run_as_member(int member) {
     const ho_work *work = pool.work;
     unsigned flags = 0;
@@ -83,53 +91,93 @@ static void run_as_member(int member) {
     }
 }
 
-/* Returns the epoch of an open call other than `seen`. */
-static unsigned await_call(unsigned seen, bool spin) {
-    const int64_t deadline = spin ? ho_monotonic_ns() + SPIN_NS : 0;
+static bool is_news(unsigned epoch, unsigned seen) { return epoch != seen && (epoch & 1); }
+
+/* Returns the epoch of an open call other than `seen`. Sleeps once *deadline has passed, and moves
+ * that on when it wakes. */
+static unsigned await_call(worker *self, unsigned seen, int64_t *deadline) {
     for (;;) {
         const unsigned epoch = atomic_load(&pool.epoch);
-        if (epoch != seen && (epoch & 1)) {
+        if (is_news(epoch, seen)) {
             return epoch;
         }
-        if (ho_monotonic_ns() < deadline) {
+        if (ho_monotonic_ns() < *deadline) {
             ho_cpu_relax();
             continue;
         }
-        ho_mutex_lock(&pool.mutex);
-        atomic_fetch_add(&pool.sleepers, 1);
-        while (atomic_load(&pool.epoch) == epoch) {
-            ho_condition_wait(&pool.wake, &pool.mutex);
+        ho_mutex_lock(&self->mutex);
+        /* A caller opens its call and then reads this, so one of the two sees the other. */
+        atomic_store(&self->asleep, true);
+        if (is_news(atomic_load(&pool.epoch), seen)) {
+            atomic_store(&self->asleep, false);
         }
-        atomic_fetch_sub(&pool.sleepers, 1);
-        ho_mutex_unlock(&pool.mutex);
-        return atomic_load(&pool.epoch);
+        while (atomic_load(&self->asleep)) {
+            ho_condition_wait(&self->wake, &self->mutex);
+            *deadline = ho_monotonic_ns() + SPIN_NS;
+        }
+        ho_mutex_unlock(&self->mutex);
     }
 }
 
-static void *worker_main(void *unused) {
-    const int member = atomic_fetch_add(&pool.last_id, 1) + 1;
+static void *worker_main(void *argument) {
+    worker *self = argument;
+    const int member = (int)(self - pool.members);
     unsigned epoch = 0;
-    bool wanted = true;
+    int64_t deadline = ho_monotonic_ns() + SPIN_NS;
     for (;;) {
-        epoch = await_call(epoch, wanted);
+        epoch = await_call(self, epoch, &deadline);
         atomic_fetch_add(&pool.inside, 1);
-        /* One who came too late stays awake for the next call. One left out of the team sleeps. */
-        wanted = true;
-        if ((epoch & 1) && atomic_load(&pool.epoch) == epoch) {
-            wanted = member < pool.team;
-            if (wanted) {
-                run_as_member(member);
-            }
+        const bool wanted = atomic_load(&pool.epoch) == epoch && member < pool.team;
+        if (wanted) {
+            run_as_member(member);
         }
         atomic_fetch_sub(&pool.inside, 1);
+        deadline = wanted ? ho_monotonic_ns() + SPIN_NS : deadline;
     }
-    return unused;
+    return NULL;
+}
+
+static bool start_worker(worker *next) {
+    atomic_store(&next->asleep, false);
+    ho_mutex_init(&next->mutex);
+    ho_condition_init(&next->wake);
+    return ho_thread_start(worker_main, next);
+}
+
+static void wake(worker *sleeper) {
+    ho_mutex_lock(&sleeper->mutex);
+    atomic_store(&sleeper->asleep, false);
+    ho_mutex_unlock(&sleeper->mutex);
+    ho_condition_wake_all(&sleeper->wake);
+}
+
+static bool repays_waking(const ho_work *work) {
+    if (work->nanoseconds >= WAKE_NS) {
+        return true;
+    }
+    const int64_t now = ho_monotonic_ns(), own = (int64_t)work->nanoseconds;
+    const int64_t total = own + (now < pool.unshared_until + SPIN_NS ? pool.unshared_ns : 0);
+    pool.unshared_ns = total < WAKE_NS ? total : 0;
+    pool.unshared_until = now + own;
+    return total >= WAKE_NS;
+}
+
+/* The team that the work gets, if it could use `wanted` threads. */
+static int gather_team(const ho_work *work, int wanted) {
+    int awake = 1;
+    while (awake < wanted && awake <= pool.workers && !atomic_load(&pool.members[awake].asleep)) {
+        awake++;
+    }
+    if (awake == wanted || !repays_waking(work)) {
+        return awake;
+    }
+    while (pool.workers < wanted - 1 && start_worker(&pool.members[pool.workers + 1])) {
+        pool.workers++;
+    }
+    return (int)ho_min(wanted, pool.workers + 1);
 }
 
 static unsigned run_as_team(const ho_work *work, int team) {
-    while (pool.workers < team - 1 && ho_thread_start(worker_main, NULL)) {
-        pool.workers++;
-    }
     pool.work = work;
     pool.team = team;
     atomic_store(&pool.flags, 0);
@@ -139,10 +187,10 @@ static unsigned run_as_team(const ho_work *work, int team) {
         pool.ranges[i].end = ho_min(share * (i + 1), work->tasks);
     }
     atomic_fetch_add(&pool.epoch, 1);
-    if (atomic_load(&pool.sleepers) > 0) {
-        ho_mutex_lock(&pool.mutex);
-        ho_condition_wake_all(&pool.wake);
-        ho_mutex_unlock(&pool.mutex);
+    for (int member = 1; member < team; member++) {
+        if (atomic_load(&pool.members[member].asleep)) {
+            wake(&pool.members[member]);
+        }
     }
     run_as_member(0);
     atomic_fetch_add(&pool.epoch, 1);
@@ -164,20 +212,17 @@ unsigned ho_parallel(const ho_work *work) {
     if (team < 2 || atomic_exchange(&pool.busy, true)) {
         return run_alone(work);
     }
-    const unsigned flags = run_as_team(work, (int)team);
+    team = gather_team(work, (int)team);
+    const unsigned flags = team > 1 ? run_as_team(work, (int)team) : 0;
     atomic_store(&pool.busy, false);
-    return flags;
+    return team > 1 ? flags : run_alone(work);
 }
 
-/* A forked child has no workers, and may have copied the locks while they were held. */
+/* A forked child has no workers. */
 static void reset(void) {
-    ho_mutex_init(&pool.mutex);
-    ho_condition_init(&pool.wake);
     pool.workers = 0;
     atomic_store(&pool.epoch, 0);
     atomic_store(&pool.inside, 0);
-    atomic_store(&pool.sleepers, 0);
-    atomic_store(&pool.last_id, 0);
     atomic_store(&pool.busy, false);
 }
 

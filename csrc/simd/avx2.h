@@ -54,6 +54,7 @@ HO_INLINE vf vf_sqrt(vf a) { return _mm256_sqrt_ps(a); }
 HO_INLINE vf vf_fma(vf a, vf b, vf c) { return _mm256_fmadd_ps(a, b, c); }
 HO_INLINE vf vf_abs(vf a) { return _mm256_andnot_ps(vf_set(-0.0f), a); }
 HO_INLINE vf vf_neg(vf a) { return _mm256_xor_ps(vf_set(-0.0f), a); }
+HO_INLINE vf vf_neg_abs(vf a) { return _mm256_or_ps(vf_set(-0.0f), a); }
 HO_INLINE vf vf_max(vf a, vf b) { return _mm256_max_ps(a, b); }
 HO_INLINE vf vf_min(vf a, vf b) { return _mm256_min_ps(a, b); }
 HO_INLINE vm vf_eq(vf a, vf b) { return _mm256_cmp_ps(a, b, _CMP_EQ_OQ); }
@@ -79,6 +80,10 @@ HO_INLINE vu vu_load(const void *from) { return _mm256_loadu_si256((const __m256
 HO_INLINE void vu_store(void *to, vu a) { _mm256_storeu_si256((__m256i *)to, a); }
 HO_INLINE vf vf_load(const void *from) { return _mm256_loadu_ps((const float *)from); }
 HO_INLINE void vf_store(void *to, vf a) { _mm256_storeu_ps((float *)to, a); }
+
+#define HO_STREAMING_STORES
+HO_INLINE void vu_store_streaming(void *to, vu a) { _mm256_stream_si256((__m256i *)to, a); }
+HO_INLINE void ho_end_streaming(void) { _mm_sfence(); }
 
 /* The broadcast is part of the load, which leaves one in-lane shuffle. */
 HO_INLINE vu vu_load_high(const void *from) {

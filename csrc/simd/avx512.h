@@ -55,6 +55,7 @@ HO_INLINE vf vf_sqrt(vf a) { return _mm512_sqrt_ps(a); }
 HO_INLINE vf vf_fma(vf a, vf b, vf c) { return _mm512_fmadd_ps(a, b, c); }
 HO_INLINE vf vf_abs(vf a) { return _mm512_andnot_ps(vf_set(-0.0f), a); }
 HO_INLINE vf vf_neg(vf a) { return _mm512_xor_ps(vf_set(-0.0f), a); }
+HO_INLINE vf vf_neg_abs(vf a) { return _mm512_or_ps(vf_set(-0.0f), a); }
 HO_INLINE vf vf_max(vf a, vf b) { return _mm512_max_ps(a, b); }
 HO_INLINE vf vf_min(vf a, vf b) { return _mm512_min_ps(a, b); }
 HO_INLINE vm vf_eq(vf a, vf b) { return _mm512_cmp_ps_mask(a, b, _CMP_EQ_OQ); }
@@ -81,6 +82,10 @@ HO_INLINE vu vu_load(const void *from) { return _mm512_loadu_si512(from); }
 HO_INLINE void vu_store(void *to, vu a) { _mm512_storeu_si512(to, a); }
 HO_INLINE vf vf_load(const void *from) { return _mm512_loadu_ps(from); }
 HO_INLINE void vf_store(void *to, vf a) { _mm512_storeu_ps(to, a); }
+
+#define HO_STREAMING_STORES
+HO_INLINE void vu_store_streaming(void *to, vu a) { _mm512_stream_si512((__m512i *)to, a); }
+HO_INLINE void ho_end_streaming(void) { _mm_sfence(); }
 
 /* The indices first, first + 2, first + 4 and so on, one in each half. */
 HO_INLINE vu every_other_half(uint16_t first) {

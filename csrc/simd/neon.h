@@ -71,6 +71,7 @@ HO_INLINE vf vf_sqrt(vf a) { return vsqrtq_f32(a); }
 HO_INLINE vf vf_fma(vf a, vf b, vf c) { return vfmaq_f32(c, a, b); }
 HO_INLINE vf vf_abs(vf a) { return vabsq_f32(a); }
 HO_INLINE vf vf_neg(vf a) { return vnegq_f32(a); }
+HO_INLINE vf vf_neg_abs(vf a) { return vf_from_bits(vu_or(vf_bits(a), vu_set(0x80000000))); }
 /* FMAX and FMIN have other rules for NaN and for zeros. */
 HO_INLINE vf vf_max(vf a, vf b) { return vbslq_f32(vcgtq_f32(a, b), a, b); }
 HO_INLINE vf vf_min(vf a, vf b) { return vbslq_f32(vcltq_f32(a, b), a, b); }

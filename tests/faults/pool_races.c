@@ -49,11 +49,13 @@ static unsigned run_task(void *context, int64_t task) {
 
 static void run_job(int64_t tasks, bool nested, bool (*interrupted)(void)) {
     job self = {.tasks = tasks, .caller = pthread_self(), .nested = nested};
-    const unsigned flags = ho_parallel(&(ho_work){.run = run_task,
-                                                  .context = &self,
-                                                  .tasks = tasks,
-                                                  .nanoseconds = 1e9,
-                                                  .interrupted = interrupted});
+    const unsigned flags =
+        ho_parallel(&(ho_work){.run = run_task,
+                               .context = &self,
+                               .tasks = tasks,
+                               /* Short work goes only to the workers that are awake. */
+                               .nanoseconds = tasks % 3 ? 1e9 : 4e4,
+                               .interrupted = interrupted});
     const bool stopped = interrupted && (flags & HO_INTERRUPTED);
     require(stopped || flags == LAST_TASK_FLAG, "the tasks' flags come back");
     for (int64_t task = 0; task < tasks; task++) {

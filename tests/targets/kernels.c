@@ -82,6 +82,19 @@ static void try_copies(int size, int unused) {
     KERNEL(scatter)(to + first, stride, packed, count, size);
 }
 
+/* A target without streaming stores is compared by a plain copy. */
+static void try_stream(int last, int unused) {
+    (void)unused;
+    const int bytes = any_length();
+    const char *from = array(HO_BOOL, bytes);
+    char *to = array(HO_BOOL, bytes);
+    if (cpu->stream) {
+        KERNEL(stream)(to, from, bytes, last);
+    } else {
+        memcpy(to, from, (size_t)bytes);
+    }
+}
+
 static void try_classify(int format, int which) {
     const int count = any_length();
     const void *x = array(format, count);
@@ -158,10 +171,15 @@ static void try_step(int index, int decays) {
 
 static void try_fold(int fold, int format) {
     const bool by_columns = draw_below(2);
-    const int along = HO_PANEL_MIN + any_length() % 300, across = 1 + (int)draw_below(20);
+    const int along = HO_PANEL_MIN + any_length() % (by_columns ? 300 : 2500);
+    const int across = 1 + (int)draw_below(along < 300 ? 20 : 6);
     const int pitch = along + (int)draw_below(3), count = by_columns ? along : across;
-    const ho_panel panel = {array(format, pitch * across), pitch * ho_format_size(format),
-                            by_columns ? across : along, count, by_columns};
+    const ho_panel panel = {array(format, pitch * across),
+                            pitch * ho_format_size(format),
+                            by_columns ? across : along,
+                            count,
+                            by_columns,
+                            draw_below(2)};
     ho_word *centers = aligned_array(HO_F32, count, 4);
     const float *scales = aligned_array(HO_F32, count, 4);
     ho_word *out = aligned_array(HO_F32, count, 4);
@@ -208,6 +226,19 @@ static void try_pair(int index, int unused) {
     }
     digest_word(
         (index < HO_PAIR_COUNT ? KERNEL(pairs[index]) : KERNEL(finish_logaddexp))(data, count));
+}
+
+static void try_look_up(int tiny, int unused) {
+    (void)unused;
+    static uint16_t results[1 + (1 << 16)];
+    if (!results[0]) {
+        fill(results, HO_BF16, HO_COUNT_OF(results), kind);
+        results[0] = 1;
+    }
+    const int count = any_length();
+    const uint16_t *x = aligned_array(HO_BF16, count, 2);
+    KERNEL(look_up)((const char *)results + 2, x, aligned_array(HO_BF16, count, 2), count);
+    digest_word(KERNEL(any_extreme)(x, count, tiny ? 0x80 : -1));
 }
 
 static void try_products(int dots, int unused) {
@@ -259,6 +290,7 @@ static const struct {
 } families[] = {
     {"astype", try_astype, HO_F16, HO_F64 + 1, 2},
     {"copies", try_copies, 1, 9, 1},
+    {"stream", try_stream, 0, 2, 1},
     {"classify", try_classify, 0, HO_INPUT_FORMATS, HO_IS_FINITE + 1},
     {"logaddexp", try_logaddexp, 0, HO_INPUT_FORMATS, 2},
     {"rounded_cast", try_rounded_cast, 0, HO_F64 + 1, HO_F64 + 1},
@@ -266,6 +298,7 @@ static const struct {
     {"fold", try_fold, 0, HO_FOLDS, HO_INPUT_FORMATS},
     {"softmax", try_softmax, 0, HO_INPUT_FORMATS, 2},
     {NULL, try_pair, 0, HO_COUNT_OF(pairs), 1},
+    {"look_up", try_look_up, 0, 2, 1},
     {"products", try_products, 0, 2, 1},
     {"totals", try_totals, 0, 2, 1},
 };

@@ -101,6 +101,7 @@ void report_lanes(void) {
     FLOATS(vf_fma(x, y, z));
     EXACT(vf_bits(vf_abs(x)));
     EXACT(vf_bits(vf_neg(x)));
+    EXACT(vf_bits(vf_neg_abs(x)));
     EXACT(vf_bits(vf_max(x, y)));
     EXACT(vf_bits(vf_min(x, y)));
     MASK(vf_eq(x, y));

@@ -2,7 +2,7 @@
 #define SIMDE_ENABLE_NATIVE_ALIASES
 #include <simde/x86/avx512.h>
 
-/* The four that SIMDe 0.7 lacks, each as the same instruction on two halves. */
+/* Those that SIMDe 0.7 lacks, each as the same instruction on two halves. */
 static inline __m256i low_half(__m512i a) { return _mm512_castsi512_si256(a); }
 static inline __m256i high_half(__m512i a) { return _mm512_extracti64x4_epi64(a, 1); }
 static inline __m512i from_halves(__m256i low, __m256i high) {
@@ -29,3 +29,8 @@ static inline __m512i from_halves(__m256i low, __m256i high) {
     _mm256_set_m128i(                                                                              \
         _mm256_cvtps_ph(_mm256_castsi256_ps(high_half(_mm512_castps_si512(a))), mode),             \
         _mm256_cvtps_ph(_mm256_castsi256_ps(low_half(_mm512_castps_si512(a))), mode))
+
+#undef _mm512_stream_si512
+#define _mm512_stream_si512(to, a)                                                                 \
+    (_mm256_stream_si256((__m256i *)(to), low_half(a)),                                            \
+     _mm256_stream_si256((__m256i *)(to) + 1, high_half(a)))
