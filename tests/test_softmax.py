@@ -67,6 +67,18 @@ def test_rows_and_columns(backend, name, dtype):
             check(backend, name, x, 1)
 
 
+@each_dtype
+@each_softmax
+def test_a_row_is_not_affected_by_those_computed_with_it(backend, name, dtype):
+    for length in (20, 64, 100):
+        x = normal((3, 50, length), dtype, scale=3)[:, :45]
+        expected = getattr(backend, name)(x)
+        check_values(name, expected, x)
+        x[:, 5::7], x[:, 6::7, 3] = -np.inf, np.nan
+        expected[:, 5::7], expected[:, 6::7] = 0 if name == "softmax" else -np.inf, np.nan
+        assert_identical(getattr(backend, name)(x), expected)
+
+
 @each_softmax
 def test_any_shape_strides_axis_and_mask(backend, name):
     @settings(max_examples=backend.scaled(60, 25))

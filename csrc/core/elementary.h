@@ -83,4 +83,15 @@ HO_INLINE vf vf_log1p_unit(vf x) {
     return vf_fma(vf_mul(p, x), x, x);
 }
 
+/* log(1 + x) for a finite x >= 0 or NaN, within about 2 ulp. */
+HO_INLINE vf vf_log1p(vf x) {
+    const vu sum = vf_bits(vf_add(x, vf_set(1)));
+    const vf mantissa = vf_from_bits(vu_or(vu_and(sum, vu_set(0x7fffff)), vu_set(0x3f800000)));
+    const vf exponent =
+        vf_sub(vf_from_bits(vu_or(vu_shr(sum, 23), vu_set(0x4b000000))), vf_set(0x1p23f + 127));
+    const vm large = vf_le(vf_set(1), x);
+    return vf_fma(vf_select(large, exponent, vf_set(0)), vf_set((float)HO_LN2),
+                  vf_log1p_unit(vf_select(large, vf_sub(mantissa, vf_set(1)), x)));
+}
+
 #endif

@@ -59,15 +59,18 @@ typedef union {
 typedef void (*ho_fold_kernel)(const ho_panel *panel, const ho_word *centers, const float *scales,
                                ho_word *out);
 
-/* Contiguous elements for softmax, `steps` times HO_STRIP_WIDTH of them. They are one row if
- * `joined`, and otherwise HO_STRIP_WIDTH interleaved rows. The output may be the input. */
+/* Rows for softmax, in strips of `steps` times HO_STRIP_WIDTH contiguous elements. If `joined`,
+ * there are `count` strips, at most HO_STRIP_WIDTH, and each is one row. Otherwise there is one, of
+ * HO_STRIP_WIDTH interleaved rows. The output may be the input. */
 enum { HO_STRIP_WIDTH = 32 };
 typedef struct {
     const char *x;
     char *out;
+    int64_t x_stride, out_stride; /* in bytes, from one strip to the next */
     int64_t steps;
+    int count;
     bool joined;
-} ho_strip;
+} ho_strips;
 
 #if defined(HO_LANES)
 /* Before a loop over vectors that should stay in registers. So many scalars would not fit anyway.

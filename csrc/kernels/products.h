@@ -3,6 +3,7 @@
 #define HALFOPS_KERNELS_PRODUCTS_H
 
 #include "kernels/pair_arithmetic.h"
+#include "kernels/table.h"
 
 /* A dot product has DOT_SUMS running sums, each of which takes a pair of elements at a step.
  * Several rows go together, to share the vector and to keep several streams coming from memory. */
@@ -36,8 +37,8 @@ HO_INLINE float dot_total(vf sums[DOT_VECTORS]) {
 }
 
 /* The rows, and their totals, are `apart` from each other. */
-HO_INLINE void dot_some_rows(int rows, int64_t apart, const char *matrix, int64_t stride,
-                             const char *vector, int64_t length, double *totals) {
+HO_INLINE void dot_block(int rows, int64_t apart, const char *matrix, int64_t stride,
+                         const char *vector, int64_t length, double *totals) {
     stride *= apart;
     vf sums[PRODUCT_ROWS][DOT_VECTORS];
     HO_UNROLL
@@ -62,6 +63,14 @@ HO_INLINE void dot_some_rows(int rows, int64_t apart, const char *matrix, int64_
             totals[r * apart] +=
                 weight * ho_bf16_to_f32(((const uint16_t *)(matrix + r * stride))[k]);
         }
+    }
+}
+
+HO_INLINE void dot_some_rows(int rows, int64_t apart, const char *matrix, int64_t stride,
+                             const char *vector, int64_t length, double *totals) {
+    for (int64_t k = 0; k < length; k += HO_DEPTH_BLOCK) {
+        dot_block(rows, apart, matrix + 2 * k, stride, vector + 2 * k,
+                  ho_min(HO_DEPTH_BLOCK, length - k), totals);
     }
 }
 

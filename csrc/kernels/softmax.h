@@ -1,155 +1,224 @@
-/* softmax and log_softmax of a strip. An element of -inf, which is how a masked one arrives, gives
- * 0 or -inf whatever the others are. */
+/* softmax and log_softmax of strips. An element of -inf, which is how a masked one arrives, gives
+ * 0 or -inf whatever the others are. Each pass goes over all the strips before the next begins, so
+ * that a short row need not wait for its own maximum and sum. */
 #ifndef HALFOPS_KERNELS_SOFTMAX_H
 #define HALFOPS_KERNELS_SOFTMAX_H
 
 #include "core/elementary.h"
-#include "core/rounding.h"
 #include "kernels/block.h"
+#include "kernels/pair_arithmetic.h"
 
-enum { STRIP_VECTORS = HO_STRIP_WIDTH / HO_LANES };
-/* A strip of up to this many steps keeps its exponentials, and a longer one computes them twice. */
+enum { STRIP_VECTORS = HO_STRIP_WIDTH / HO_LANES, STRIP_PAIRS = STRIP_VECTORS / 2 };
+/* Strips of up to this many steps in all keep their exponentials; longer ones compute them twice.
+ */
 enum { STRIP_KEPT = 256 };
 /* Steps that are summed in float32 before the sum moves to a double. */
 enum { STRIP_RUN = 64 };
 
-/* Combines a strip's lanes by halving, and gives each the result. */
-HO_INLINE void strip_join(vf lanes[STRIP_VECTORS], bool add) {
+/* What is known of each row: of each strip if they are joined, and otherwise of each lane. */
+typedef struct {
+    float maxima[HO_STRIP_WIDTH], factors[HO_STRIP_WIDTH];
+    double sums[HO_STRIP_WIDTH], ones[HO_STRIP_WIDTH];
+} strip_rows;
+
+/* The lanes of bfloat16 are a step's even elements and then its odd ones. */
+HO_INLINE vf strip_load(ho_format format, const char *step, int v) {
+    if (format == HO_BF16) {
+        const vu pair = vu_load(step + v % STRIP_PAIRS * sizeof(vu));
+        return v < STRIP_PAIRS ? pair_even(pair) : pair_odd(pair);
+    }
+    return vf_load_as(format, step + (int64_t)v * HO_LANES * ho_format_size(format));
+}
+
+HO_INLINE void strip_store(ho_format format, bool finite, char *step, const vf x[STRIP_VECTORS]) {
+    const int stores = format == HO_BF16 ? STRIP_PAIRS : STRIP_VECTORS;
+    HO_UNROLL_VECTORS
+    for (int v = 0; v < stores; v++) {
+        if (format == HO_BF16) {
+            const vf even = x[v], odd = x[v + STRIP_PAIRS];
+            vu_store(step + v * sizeof(vu),
+                     finite ? pair_nearest(even, odd)
+                            : vh_join_high(vf_nearest_bf16(even), vf_nearest_bf16(odd)));
+        } else {
+            vf_store_as(format, step + (int64_t)v * HO_LANES * ho_format_size(format), x[v]);
+        }
+    }
+}
+
+/* Gives each lane of strip s the value of its row. */
+HO_INLINE void strip_spread(const float *values, bool joined, int s, vf lanes[STRIP_VECTORS]) {
+    HO_UNROLL_VECTORS
+    for (int v = 0; v < STRIP_VECTORS; v++) {
+        lanes[v] = joined ? vf_set(values[s]) : vf_load(values + (ptrdiff_t)v * HO_LANES);
+    }
+}
+
+/* The reverse. The lanes of one row are combined by halving, to their sum or their maximum. */
+HO_INLINE void strip_collect(float *values, bool joined, int s, vf lanes[STRIP_VECTORS], bool add) {
+    if (!joined) {
+        HO_UNROLL_VECTORS
+        for (int v = 0; v < STRIP_VECTORS; v++) {
+            vf_store(values + (ptrdiff_t)v * HO_LANES, lanes[v]);
+        }
+        return;
+    }
     HO_UNROLL
     for (int level = 1; HO_STRIP_WIDTH >> level; level++) {
         const int half = HO_STRIP_WIDTH >> level;
+        HO_UNROLL_VECTORS
         for (int v = 0; v < ho_max(half / HO_LANES, 1); v++) {
             const vf other = half < HO_LANES ? vf_from_bits(vu_move_down(vf_bits(lanes[0]), half))
                                              : lanes[v + half / HO_LANES];
             lanes[v] = add ? vf_add(lanes[v], other) : vf_max(lanes[v], other);
         }
     }
-    const vf joined = vf_from_bits(vu_set(vu_first(vf_bits(lanes[0]))));
-    for (int v = 0; v < STRIP_VECTORS; v++) {
-        lanes[v] = joined;
-    }
-}
-
-HO_INLINE vf strip_load(ho_format format, const ho_strip *strip, int64_t step, int v) {
-    return vf_load_as(format, strip->x + (step * HO_STRIP_WIDTH + (int64_t)v * HO_LANES) *
-                                             ho_format_size(format));
+    values[s] = ho_f32_from_bits(vu_first(vf_bits(lanes[0])));
 }
 
 /* A NaN is passed over here, and spreads through the sum. */
-HO_INLINE void strip_maxima(ho_format format, const ho_strip *strip, vf maxima[STRIP_VECTORS]) {
+HO_INLINE void strip_maxima(ho_format format, ho_strips strips, int s, float *maxima) {
+    const int64_t step_bytes = (int64_t)HO_STRIP_WIDTH * ho_format_size(format);
+    const char *x = strips.x + s * strips.x_stride;
+    vf lanes[STRIP_VECTORS];
+    HO_UNROLL_VECTORS
     for (int v = 0; v < STRIP_VECTORS; v++) {
-        maxima[v] = vf_set(-FLT_MAX);
+        lanes[v] = vf_set(-FLT_MAX);
     }
-    for (int64_t step = 0; step < strip->steps; step++) {
+    for (int64_t step = 0; step < strips.steps; step++) {
+        HO_UNROLL_VECTORS
         for (int v = 0; v < STRIP_VECTORS; v++) {
-            maxima[v] = vf_max(strip_load(format, strip, step, v), maxima[v]);
+            lanes[v] = vf_max(strip_load(format, x + step * step_bytes, v), lanes[v]);
         }
     }
-    if (strip->joined) {
-        strip_join(maxima, false);
-    }
     /* The sign of a zero would depend on the order. */
+    HO_UNROLL_VECTORS
     for (int v = 0; v < STRIP_VECTORS; v++) {
-        maxima[v] = vf_add(maxima[v], vf_set(0));
+        lanes[v] = vf_add(lanes[v], vf_set(0));
     }
+    strip_collect(maxima, strips.joined, s, lanes, false);
 }
 
-/* Adds each lane to its total, or all to the first. */
-HO_INLINE void strip_flush(vf lanes[STRIP_VECTORS], bool joined, bool first, double *totals) {
+HO_INLINE void strip_flush(double *totals, bool joined, int s, vf lanes[STRIP_VECTORS],
+                           bool first) {
     float values[HO_STRIP_WIDTH];
+    strip_collect(values, joined, 0, lanes, true);
     if (joined) {
-        strip_join(lanes, true);
+        totals[s] = first ? values[0] : totals[s] + values[0];
     }
-    for (int v = 0; v < STRIP_VECTORS; v++) {
-        vf_store(values + (ptrdiff_t)v * HO_LANES, lanes[v]);
-    }
-    for (int lane = 0; lane < (joined ? 1 : HO_STRIP_WIDTH); lane++) {
+    for (int lane = 0; !joined && lane < HO_STRIP_WIDTH; lane++) {
         totals[lane] = first ? values[lane] : totals[lane] + values[lane];
     }
 }
 
 /* For the logarithm, terms of exactly 1 are counted apart, so that log1p sees the small ones whole.
- */
-HO_INLINE void strip_sums(ho_format format, bool log, const ho_strip *strip,
-                          const vf maxima[STRIP_VECTORS], float *kept, double *sums, double *ones) {
-    for (int64_t start = 0; start < strip->steps; start += STRIP_RUN) {
+ * This pass has time to fetch the output, and what is likely to be the next input. */
+HO_INLINE void strip_sums(ho_format format, bool log, ho_strips strips, int s, strip_rows *rows,
+                          vf kept[STRIP_KEPT][STRIP_VECTORS]) {
+    const int64_t step_bytes = (int64_t)HO_STRIP_WIDTH * ho_format_size(format);
+    const char *x = strips.x + s * strips.x_stride, *out = strips.out + s * strips.out_stride;
+    vf maxima[STRIP_VECTORS];
+    strip_spread(rows->maxima, strips.joined, s, maxima);
+    for (int64_t start = 0; start < strips.steps; start += STRIP_RUN) {
         vf sum[STRIP_VECTORS], count[STRIP_VECTORS];
+        HO_UNROLL_VECTORS
         for (int v = 0; v < STRIP_VECTORS; v++) {
             sum[v] = count[v] = vf_set(0);
         }
-        for (int64_t step = start; step < ho_min(start + STRIP_RUN, strip->steps); step++) {
+        for (int64_t step = start; step < ho_min(start + STRIP_RUN, strips.steps); step++) {
+            for (int64_t line = 0; line < step_bytes; line += HO_LINE_BYTES) {
+                HO_PREFETCH(x, strips.count * strips.x_stride + step * step_bytes + line);
+                HO_PREFETCH(out, step * step_bytes + line);
+            }
             HO_UNROLL_VECTORS
             for (int v = 0; v < STRIP_VECTORS; v++) {
-                vf term = vf_exp_nonpositive(vf_sub(strip_load(format, strip, step, v), maxima[v]));
+                vf term = vf_exp_nonpositive(
+                    vf_sub(strip_load(format, x + step * step_bytes, v), maxima[v]));
                 if (log) {
                     const vf one = vf_select(vf_eq(term, vf_set(1)), term, vf_set(0));
                     count[v] = vf_add(count[v], one);
                     term = vf_sub(term, one);
                 } else {
-                    vf_store(kept + step % STRIP_KEPT * HO_STRIP_WIDTH + (ptrdiff_t)v * HO_LANES,
-                             term);
+                    kept[(size_t)(s * strips.steps + step) % STRIP_KEPT][v] = term;
                 }
                 sum[v] = vf_add(sum[v], term);
             }
         }
-        strip_flush(sum, strip->joined, start == 0, sums);
+        strip_flush(rows->sums, strips.joined, s, sum, start == 0);
         if (log) {
-            strip_flush(count, strip->joined, start == 0, ones);
+            strip_flush(rows->ones, strips.joined, s, count, start == 0);
         }
     }
+}
+
+/* Returns whether the factors of the first `count` rows are all finite. */
+HO_INLINE bool strip_factors(bool log, int count, strip_rows *rows) {
+    const int padded = (int)ho_round_up(count, HO_LANES);
+    uint32_t unusual = 0;
+    for (int i = 0; i < padded; i += HO_LANES) {
+        vf_store(rows->factors + i, vf_set(1));
+    }
+    for (int i = 0; i < count; i++) {
+        rows->factors[i] = (float)(log ? rows->sums[i] + (rows->ones[i] - 1) : rows->sums[i]);
+    }
+    for (int i = 0; i < padded; i += HO_LANES) {
+        const vf sum = vf_load(rows->factors + i);
+        /* The sum of a row that is all -inf lacks its 1. */
+        unusual |= vm_bits(vm_or(vf_isnan(sum), vf_lt(sum, vf_set(log ? 0 : 1))));
+        vf_store(rows->factors + i, log ? vf_log1p(sum) : vf_div(vf_set(1), sum));
+    }
+    return !unusual;
 }
 
 /* With `finite`, nothing in the strip is NaN and no row is all -inf. */
-HO_INLINE void strip_write(ho_format format, bool log, bool finite, const ho_strip *strip,
-                           const vf maxima[STRIP_VECTORS], const vf factors[STRIP_VECTORS],
-                           const float *kept) {
-    const ho_strip own = *strip;
-    for (int64_t step = 0; step < own.steps; step++) {
+HO_INLINE void strip_write(ho_format format, bool log, bool finite, ho_strips strips, int s,
+                           const strip_rows *rows, vf (*kept)[STRIP_VECTORS]) {
+    const int64_t step_bytes = (int64_t)HO_STRIP_WIDTH * ho_format_size(format);
+    const char *from = strips.x + s * strips.x_stride;
+    char *to = strips.out + s * strips.out_stride;
+    vf maxima[STRIP_VECTORS], factors[STRIP_VECTORS], results[STRIP_VECTORS];
+    strip_spread(rows->maxima, strips.joined, s, maxima);
+    strip_spread(rows->factors, strips.joined, s, factors);
+    for (int64_t step = 0; step < strips.steps; step++) {
         HO_UNROLL_VECTORS
         for (int v = 0; v < STRIP_VECTORS; v++) {
-            const int64_t at = step * HO_STRIP_WIDTH + (int64_t)v * HO_LANES;
-            const vf x = strip_load(format, &own, step, v), shifted = vf_sub(x, maxima[v]);
-            vf result =
-                log ? vf_sub(shifted, factors[v])
-                    : vf_mul(kept ? vf_load(kept + at) : vf_exp_nonpositive(shifted), factors[v]);
+            const vf x = strip_load(format, from + step * step_bytes, v),
+                     shifted = vf_sub(x, maxima[v]);
+            results[v] = log ? vf_sub(shifted, factors[v])
+                             : vf_mul(finite ? kept[s * strips.steps + step][v]
+                                             : vf_exp_nonpositive(shifted),
+                                      factors[v]);
             if (!finite) {
-                result =
-                    vf_select(vf_eq(x, vf_set(-INFINITY)), vf_set(log ? -INFINITY : 0), result);
-            }
-            char *to = own.out + at * ho_format_size(format);
-            if (finite && format == HO_BF16) {
-                vu_store_high(to, vu_add(vf_bits(result), vf_nearest_increment(result)));
-            } else {
-                vf_store_as(format, to, result);
+                results[v] =
+                    vf_select(vf_eq(x, vf_set(-INFINITY)), vf_set(log ? -INFINITY : 0), results[v]);
             }
         }
+        strip_store(format, finite, to + step * step_bytes, results);
     }
 }
 
-HO_INLINE void softmax_strip(ho_format format, bool log, const ho_strip *strip) {
-    vf maxima[STRIP_VECTORS], factors[STRIP_VECTORS];
-    float kept[STRIP_KEPT * HO_STRIP_WIDTH], values[HO_STRIP_WIDTH];
-    double sums[HO_STRIP_WIDTH], ones[HO_STRIP_WIDTH];
-    sums[0] = ones[0] = 0;
-    strip_maxima(format, strip, maxima);
-    strip_sums(format, log, strip, maxima, kept, sums, ones);
-    bool finite = true;
-    for (int lane = 0; lane < (strip->joined ? 1 : HO_STRIP_WIDTH); lane++) {
-        values[lane] = log ? log1pf((float)(sums[lane] + (ones[lane] - 1))) : 1 / (float)sums[lane];
-        finite &= fabsf(values[lane]) < INFINITY;
+HO_INLINE void softmax_strips(ho_format format, bool log, ho_strips strips) {
+    const int count = strips.joined ? strips.count : HO_STRIP_WIDTH;
+    strip_rows rows;
+    rows.sums[0] = rows.ones[0] = 0;
+    vf kept[STRIP_KEPT][STRIP_VECTORS];
+    for (int s = 0; s < strips.count; s++) {
+        strip_maxima(format, strips, s, rows.maxima);
     }
-    for (int v = 0; v < STRIP_VECTORS; v++) {
-        factors[v] = strip->joined ? vf_set(values[0]) : vf_load(values + (ptrdiff_t)v * HO_LANES);
+    for (int s = 0; s < strips.count; s++) {
+        strip_sums(format, log, strips, s, &rows, kept);
     }
-    if (finite && (log || strip->steps <= STRIP_KEPT)) {
-        strip_write(format, log, true, strip, maxima, factors, kept);
-    } else {
-        strip_write(format, log, false, strip, maxima, factors, NULL);
+    const bool finite = strip_factors(log, count, &rows);
+    for (int s = 0; s < strips.count; s++) {
+        if (finite && (log || strips.count * strips.steps <= STRIP_KEPT)) {
+            strip_write(format, log, true, strips, s, &rows, kept);
+        } else {
+            strip_write(format, log, false, strips, s, &rows, NULL);
+        }
     }
 }
 
 #define SOFTMAX_KERNEL(name, format, log)                                                          \
-    static void name(const ho_strip *strip) { softmax_strip(format, log, strip); }
+    static void name(const ho_strips *strips) { softmax_strips(format, log, *strips); }
 SOFTMAX_KERNEL(softmax_bf16, HO_BF16, false)
 SOFTMAX_KERNEL(softmax_f16, HO_F16, false)
 SOFTMAX_KERNEL(softmax_f32, HO_F32, false)

@@ -13,6 +13,9 @@ typedef void (*ho_binary_kernel)(const void *a, const void *b, void *out, int64_
 /* Returns HO_FP_* flags. */
 typedef unsigned (*ho_astype_kernel)(const void *in, void *out, int64_t count);
 
+/* In a product, a float32 sum takes at most this many terms, and then goes into a float64 one. */
+enum { HO_DEPTH_BLOCK = 4096 };
+
 typedef struct {
     const char *name;
 
@@ -32,7 +35,7 @@ typedef struct {
     void (*rounded_cast)(const ho_cast *cast, const ho_block *block);
     void (*step)(const ho_step_form *form, const ho_step_scalars *scalars, const ho_block *block);
     ho_fold_kernel fold[HO_FOLDS][HO_INPUT_FORMATS];
-    void (*softmax[2][HO_INPUT_FORMATS])(const ho_strip *strip); /* and log_softmax */
+    void (*softmax[2][HO_INPUT_FORMATS])(const ho_strips *strips); /* and log_softmax */
 
     /* The bfloat16 ufuncs. */
     ho_pair_kernel pairs[HO_PAIR_COUNT];

@@ -7,7 +7,7 @@
 #include "runtime/platform.h"
 
 enum { MAGNITUDE = 0x7fff, INFINITE = 0x7f80, MIN_NORMAL = 0x80 };
-enum { BLOCK = 1024 };
+enum { FEW = 32, BLOCK = 1024 };
 
 uint16_t ho_bf16_from_f64_flagged(double value, unsigned *flags) {
     const uint32_t wide = ho_f32_bits(ho_f32_round_to_odd(value));
@@ -67,6 +67,14 @@ static bool may_have_flags(const uint16_t *y, int64_t count, unsigned wanted) {
 unsigned ho_table_kernel(char *const *data, int64_t count, const void *context) {
     const ho_function_table *table = context;
     unsigned flags = 0;
+    if (count <= FEW) {
+        for (int64_t i = 0; i < count; i++) {
+            const uint16_t x = ((const volatile uint16_t *)data[0])[i];
+            ((uint16_t *)data[1])[i] = table->results[x];
+            flags |= table->flags[x];
+        }
+        return flags;
+    }
     uint16_t kept[BLOCK];
     for (int64_t start = 0; start < count; start += BLOCK) {
         const int64_t part = ho_min(BLOCK, count - start);

@@ -74,39 +74,62 @@ static unsigned run_elements(const loop_call *call) {
     return flags;
 }
 
-static unsigned run_blocks(const loop_call *call, int64_t first, int64_t end) {
+/* Copies `count` elements from `start` of the inputs whose bits are in `which`. */
+static void gather_inputs(const loop_call *call, unsigned which, int64_t start, int64_t count,
+                          char buffers[][BUFFER_BYTES]) {
     const ho_loop *loop = call->loop;
-    const int operands = loop->inputs + loop->outputs;
-    _Alignas(64) char buffers[HO_MAX_OPERANDS][BUFFER_BYTES];
-    int64_t block = end - first;
-    for (int i = 0; i < operands; i++) {
-        if (call->buffered >> i & 1 && block * loop->sizes[i] > BUFFER_BYTES) {
-            block = BUFFER_BYTES / loop->sizes[i];
+    /* At such strides an input's elements compete for one set of the cache, and few can be on their
+     * way at once. Then the inputs take short turns. */
+    int conflicting = 0;
+    for (int i = 0; i < loop->inputs; i++) {
+        conflicting += call->strides[i] != 0 && call->strides[i] % 4096 == 0;
+    }
+    const int64_t turn = conflicting > 1 ? 8 : count;
+    for (int64_t done = 0; done < count; done += turn) {
+        for (int i = 0; i < loop->inputs; i++) {
+            if (which >> i & 1) {
+                ho_cpu()->gather(buffers[i] + done * loop->sizes[i],
+                                 call->data[i] + (start + done) * call->strides[i],
+                                 call->strides[i], ho_min(turn, count - done), loop->sizes[i]);
+            }
         }
     }
-    unsigned flags = 0;
-    const int out = loop->inputs;
-    block = call->streamed ? ho_min(block, HO_STREAM_BLOCK_BYTES / loop->sizes[out]) : block;
+}
+
+static unsigned run_blocks(const loop_call *call, int64_t first, int64_t end) {
+    const ho_loop *loop = call->loop;
+    const int operands = loop->inputs + loop->outputs, out = loop->inputs;
+    _Alignas(64) char buffers[HO_MAX_OPERANDS][BUFFER_BYTES];
+    int64_t block = end - first;
+    unsigned scalars = 0, gathered = 0;
+    for (int i = 0; i < operands; i++) {
+        const int room = call->streamed && i == out ? HO_STREAM_BLOCK_BYTES : BUFFER_BYTES;
+        if (call->buffered >> i & 1) {
+            block = block * loop->sizes[i] > room ? room / loop->sizes[i] : block;
+            *(call->strides[i] == 0 ? &scalars : &gathered) |= (unsigned)(i < out) << i;
+        }
+    }
+    if (scalars) {
+        gather_inputs(call, scalars, first, block, buffers);
+    }
     /* After a short first block, the others are whole cache lines. */
     const int64_t lead =
-        !call->streamed
-            ? 0
-            : ho_bytes_to_line(call->data[out] + first * loop->sizes[out]) / loop->sizes[out];
+        call->streamed
+            ? ho_bytes_to_line(call->data[out] + first * loop->sizes[out]) / loop->sizes[out]
+            : 0;
+    unsigned flags = 0;
     for (int64_t start = first, count; start < end; start += count) {
         count = ho_min(start == first && lead ? lead : block, end - start);
         char *data[HO_MAX_OPERANDS];
         for (int i = 0; i < operands; i++) {
-            char *const home = call->data[i] + start * call->strides[i];
-            data[i] = call->buffered >> i & 1 ? buffers[i] : home;
-            /* A scalar is spread over its buffer once. */
-            if (data[i] != home && i < loop->inputs && (call->strides[i] != 0 || start == first)) {
-                ho_cpu()->gather(data[i], home, call->strides[i],
-                                 call->strides[i] ? count : ho_min(block, end - first),
-                                 loop->sizes[i]);
-            }
+            data[i] =
+                call->buffered >> i & 1 ? buffers[i] : call->data[i] + start * call->strides[i];
+        }
+        if (gathered) {
+            gather_inputs(call, gathered, start, count, buffers);
         }
         flags |= loop->kernel(data, count, loop->context);
-        for (int i = loop->inputs; i < operands; i++) {
+        for (int i = out; i < operands; i++) {
             char *const home = call->data[i] + start * call->strides[i];
             if (call->streamed) {
                 ho_cpu()->stream(home, data[i], count * loop->sizes[i], start + count == end);
@@ -136,14 +159,11 @@ static bool is_worth_streaming(const loop_call *call) {
                                         loop->nanoseconds);
 }
 
-unsigned ho_loop_run(const ho_loop *loop, char *const *data, const intptr_t *strides,
-                     int64_t count) {
-    if (count <= 0) {
-        return 0;
-    }
+HO_COLD unsigned plan_and_run(const ho_loop *loop, char *const *data, const intptr_t *strides,
+                              int64_t count) {
     loop_call call = {.loop = loop, .data = data, .strides = strides, .count = count};
-    const ordering order = count == 1 ? ANY_ORDER : call_ordering(&call);
-    for (int i = 0; count > 1 && i < loop->inputs + loop->outputs; i++) {
+    const ordering order = call_ordering(&call);
+    for (int i = 0; i < loop->inputs + loop->outputs; i++) {
         /* An input that runs ahead of the output is copied before the kernel writes over it. */
         if (strides[i] != loop->sizes[i] || (order == BLOCKS_IN_ORDER && i < loop->inputs)) {
             call.buffered |= 1u << i;
@@ -168,5 +188,37 @@ unsigned ho_loop_run(const ho_loop *loop, char *const *data, const intptr_t *str
     if (!loop->integer_only) {
         ho_fp_leave(saved);
     }
+    return flags;
+}
+
+/* Whether the operands are contiguous, and each input is either the one output or clear of it. */
+HO_INLINE bool needs_no_plan(const ho_loop *loop, char *const *data, const intptr_t *strides,
+                             int64_t count) {
+    const int out = loop->inputs;
+    bool plain = loop->outputs == 1 && strides[out] == loop->sizes[out];
+    for (int in = 0; in < out; in++) {
+        const int64_t lead = (int64_t)((uintptr_t)data[in] - (uintptr_t)data[out]);
+        plain &= (strides[in] == loop->sizes[in]) &
+                 ((lead >= count * strides[out]) | (-lead >= count * strides[in]) |
+                  ((lead == 0) & (strides[in] == strides[out])));
+    }
+    return plain;
+}
+
+/* `where=` and short rows make a call for every few elements. */
+unsigned ho_loop_run(const ho_loop *loop, char *const *data, const intptr_t *strides,
+                     int64_t count) {
+    if (count <= 0) {
+        return 0;
+    }
+    if (count > TASK_UNIT || !(needs_no_plan(loop, data, strides, count) | (count == 1))) {
+        return plan_and_run(loop, data, strides, count);
+    }
+    if (loop->integer_only) {
+        return loop->kernel(data, count, loop->context);
+    }
+    const ho_fp_state saved = ho_fp_enter();
+    const unsigned flags = loop->kernel(data, count, loop->context);
+    ho_fp_leave(saved);
     return flags;
 }

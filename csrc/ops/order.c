@@ -145,9 +145,18 @@ HO_INLINE int16_t largest_key(const uint16_t *values, int64_t count, bool descen
 }
 
 int64_t ho_find_extreme(const uint16_t *values, int64_t count, bool smallest) {
-    enum { BLOCK = 512 };
+    enum { FEW = 32, BLOCK = 512 };
     int16_t best = INT16_MIN;
     int64_t index = 0;
+    if (count <= FEW) {
+        /* The index rides below the key, so that no branch depends on the values. */
+        int32_t both = INT32_MIN;
+        for (int32_t i = 0; i < count; i++) {
+            const int32_t next = largest_key(values + i, 1, smallest) * FEW + (FEW - 1 - i);
+            both = next > both ? next : both;
+        }
+        return count > 0 ? FEW - 1 - (both & (FEW - 1)) : 0;
+    }
     for (int64_t start = 0; start < count && best != INT16_MAX; start += BLOCK) {
         const int16_t key = largest_key(values + start, ho_min(BLOCK, count - start), smallest);
         if (key > best) {

@@ -1,12 +1,12 @@
 #include "ops/product.h"
 
 #include "runtime/dispatch.h"
+#include "runtime/platform.h"
 #include "runtime/pool.h"
 
 enum { SAW_NAN = 1, SAW_INFINITY = 2, SAW_UNDERFLOW = 4 };
 
-/* A float32 sum takes at most DEPTH_BLOCK terms, and then goes into a float64 one. */
-enum { DEPTH_BLOCK = 4096, MAX_ROW_BLOCK = 4096, DOT_ROW_BLOCK = 32 };
+enum { MAX_ROW_BLOCK = 4096, DOT_ROW_BLOCK = 32 };
 /* Shorter runs than these are not worth a vector kernel. */
 enum { MIN_DOT_DEPTH = 32, MIN_VECTOR_RUN = 16 };
 
@@ -57,11 +57,14 @@ static const char *contiguous(uint16_t *buffer, const char *x, int64_t stride, i
 }
 
 static void by_dots(ho_matrices a, ho_matrices b, int64_t rows, int64_t depth, double *totals) {
-    uint16_t vector_buffer[DEPTH_BLOCK], row_buffer[DEPTH_BLOCK];
+    uint16_t vector_buffer[HO_DEPTH_BLOCK], row_buffer[HO_DEPTH_BLOCK];
     const int64_t together = a.column_stride == 2 ? rows : 1;
+    /* Without buffers, the limit is that the vector stays in the cache. */
+    const int64_t most =
+        a.column_stride == 2 && b.row_stride == 2 ? 16 * HO_DEPTH_BLOCK : HO_DEPTH_BLOCK;
     memset(totals, 0, (size_t)rows * sizeof *totals);
-    for (int64_t k = 0; k < depth; k += DEPTH_BLOCK) {
-        const int64_t length = ho_min(DEPTH_BLOCK, depth - k);
+    for (int64_t k = 0; k < depth; k += most) {
+        const int64_t length = ho_min(most, depth - k);
         const char *vector =
             contiguous(vector_buffer, b.data + k * b.row_stride, b.row_stride, length);
         for (int64_t i = 0; i < rows; i += together) {
@@ -73,11 +76,11 @@ static void by_dots(ho_matrices a, ho_matrices b, int64_t rows, int64_t depth, d
 }
 
 static void by_columns(ho_matrices a, ho_matrices b, int64_t rows, int64_t depth, double *totals) {
-    uint16_t weight_buffer[DEPTH_BLOCK], column_buffer[MAX_ROW_BLOCK];
+    uint16_t weight_buffer[HO_DEPTH_BLOCK], column_buffer[MAX_ROW_BLOCK];
     _Alignas(64) float sums[MAX_ROW_BLOCK];
     memset(totals, 0, (size_t)rows * sizeof *totals);
-    for (int64_t k = 0; k < depth; k += DEPTH_BLOCK) {
-        const int64_t length = ho_min(DEPTH_BLOCK, depth - k);
+    for (int64_t k = 0; k < depth; k += HO_DEPTH_BLOCK) {
+        const int64_t length = ho_min(HO_DEPTH_BLOCK, depth - k);
         const int64_t together = a.row_stride == 2 ? length : 1;
         const char *weights =
             contiguous(weight_buffer, b.data + k * b.row_stride, b.row_stride, length);
@@ -174,7 +177,22 @@ bool ho_product_suits_blas(const ho_product *p) {
     return ho_min(p->rows, p->columns) > skinny && terms * (double)p->stack >= 8192;
 }
 
+/* np.convolve asks for one of these for each element. */
+static ho_product_notes run_single_dot(const ho_product *p) {
+    double total = 0;
+    const ho_fp_state saved = ho_fp_enter();
+    ho_cpu()->dot_rows(p->a.data, 0, 1, p->b.data, p->depth, &total);
+    const ho_product_notes notes = store_result(p->out.data, (float)total);
+    ho_fp_leave(saved);
+    return notes;
+}
+
 ho_product_notes ho_product_run(const ho_product *product) {
+    if (product->stack == 1 && product->rows == 1 && product->columns == 1 &&
+        product->depth >= MIN_DOT_DEPTH && product->a.column_stride == 2 &&
+        product->b.row_stride == 2) {
+        return run_single_dot(product);
+    }
     product_plan plan = {.product = tall(product)};
     const ho_product *p = &plan.product;
     if (p->stack == 0 || p->columns == 0) {

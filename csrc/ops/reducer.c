@@ -105,7 +105,8 @@ static struct ho_totals_page *find_slot(const ho_totals *totals, uintptr_t numbe
 }
 
 static bool grow(ho_totals *totals) {
-    ho_totals larger = {NULL, totals->capacity ? 2 * totals->capacity : 8, totals->used};
+    ho_totals larger = {.capacity = totals->capacity ? 2 * totals->capacity : 8,
+                        .used = totals->used};
     if (!(larger.pages = calloc(larger.capacity, sizeof *larger.pages))) {
         return false;
     }
@@ -120,7 +121,7 @@ static bool grow(ho_totals *totals) {
 }
 
 /* NULL if there is no memory. */
-static float *find_total(ho_totals *totals, const char *out) {
+HO_COLD float *find_page(ho_totals *totals, const char *out) {
     if (2 * totals->used >= totals->capacity && !grow(totals)) {
         return NULL;
     }
@@ -132,7 +133,14 @@ static float *find_total(ho_totals *totals, const char *out) {
         page->number = (uintptr_t)out / PAGE_BYTES;
         totals->used++;
     }
-    return page->values + (uintptr_t)out % PAGE_BYTES / 2;
+    totals->last_number = page->number;
+    return totals->last_values = page->values;
+}
+
+HO_INLINE float *find_total(ho_totals *totals, const char *out) {
+    const bool same = totals->last_values && totals->last_number == (uintptr_t)out / PAGE_BYTES;
+    float *values = same ? totals->last_values : find_page(totals, out);
+    return values ? values + (uintptr_t)out % PAGE_BYTES / 2 : NULL;
 }
 
 void ho_totals_clear(ho_totals *totals) {

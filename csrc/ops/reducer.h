@@ -26,6 +26,8 @@ const ho_reducer *ho_find_reducer(const char *name);
 typedef struct {
     struct ho_totals_page *pages;
     size_t capacity, used;
+    uintptr_t last_number; /* of the page that was used last */
+    float *last_values;
 } ho_totals;
 
 void ho_totals_clear(ho_totals *totals);

@@ -5,7 +5,9 @@
 #include "runtime/dispatch.h"
 #include "runtime/pool.h"
 
-enum { TASK = 1 << 14, MASK_BLOCK = 1024, STACK_BYTES = 1 << 16, OUT_OF_MEMORY = 1 };
+/* In elements: a task, and the short rows that go to the kernel together. */
+enum { TASK = 1 << 13, BATCH = 2048 };
+enum { MASK_BLOCK = 1024, STACK_BYTES = 1 << 16, OUT_OF_MEMORY = 1 };
 
 void ho_plan_softmax(ho_softmax_plan *plan, bool log, const ho_array arrays[HO_SOFTMAX_OPERANDS],
                      int axis) {
@@ -62,7 +64,7 @@ HO_INLINE void hide_sized(char *restrict values, const uint8_t *restrict shown, 
 }
 
 /* Puts -inf wherever `shown` is 0. */
-static void hide(ho_format format, char *values, const uint8_t *shown, int64_t count) {
+HO_INLINE void hide(ho_format format, char *values, const uint8_t *shown, int64_t count) {
     if (format == HO_F32) {
         hide_sized(values, shown, count, ho_f32_bits(-INFINITY), 4);
     } else {
@@ -70,8 +72,36 @@ static void hide(ho_format format, char *values, const uint8_t *shown, int64_t c
     }
 }
 
+/* Copies a tile whose lines are contiguous and evenly spaced in operand k, or returns false. */
+HO_INLINE bool copy_even_lines(const ho_softmax_plan *plan, ho_softmax_tile tile, int k) {
+    const ho_array *starts = &plan->starts[k];
+    const int64_t size = ho_format_size(starts->format), run = starts->shape[starts->ndim - 1];
+    const int64_t across = starts->strides[starts->ndim - 1], along = plan->steps[k];
+    if (starts->swapped || (tile.by_columns ? across : along) != size ||
+        tile.first % run + tile.count > run) {
+        return false;
+    }
+    const int64_t lines = tile.by_columns ? plan->length : tile.count,
+                  stride = tile.by_columns ? along : across;
+    const int64_t bytes = (tile.by_columns ? tile.count : plan->length) * size;
+    char *const first = starts->data + ho_offset(starts, tile.first);
+    for (int64_t i = 0; i < lines; i++) {
+        char *in_array = first + i * stride, *in_buffer = tile.buffer + i * tile.pitch * size;
+        /* No hardware prefetcher follows a column from page to page. */
+        HO_PREFETCH(in_array, 16 * stride + bytes / 2);
+        HO_PREFETCH(in_array, 16 * stride + bytes - 1);
+        memcpy(k == HO_SOFTMAX_X ? in_buffer : in_array, k == HO_SOFTMAX_X ? in_array : in_buffer,
+               (size_t)bytes);
+    }
+    return true;
+}
+
 void ho_load_softmax_tile(const ho_softmax_plan *plan, ho_softmax_tile tile) {
     const ho_format format = plan->starts[HO_SOFTMAX_X].format;
+    if (plan->starts[HO_SOFTMAX_MASK].format == HO_ABSENT &&
+        copy_even_lines(plan, tile, HO_SOFTMAX_X)) {
+        return;
+    }
     for (int64_t i = 0; i < (tile.by_columns ? plan->length : tile.count); i++) {
         const line x = line_of(plan, tile, HO_SOFTMAX_X, i);
         ho_gather(x.buffer, &x.array, x.start, x.count);
@@ -87,6 +117,9 @@ void ho_load_softmax_tile(const ho_softmax_plan *plan, ho_softmax_tile tile) {
 }
 
 void ho_store_softmax_tile(const ho_softmax_plan *plan, ho_softmax_tile tile) {
+    if (copy_even_lines(plan, tile, HO_SOFTMAX_OUT)) {
+        return;
+    }
     for (int64_t i = 0; i < (tile.by_columns ? plan->length : tile.count); i++) {
         const line out = line_of(plan, tile, HO_SOFTMAX_OUT, i);
         ho_scatter(&out.array, out.start, out.buffer, out.count);
@@ -97,42 +130,63 @@ void ho_store_softmax_tile(const ho_softmax_plan *plan, ho_softmax_tile tile) {
 typedef struct {
     const ho_softmax_plan *plan;
     bool by_columns, in_place;
-    int64_t steps, task_rows;
+    int64_t steps, batch_rows, task_rows;
 } softmax_job;
 
-static unsigned softmax_task(void *context, int64_t task) {
+HO_INLINE void pad_step(ho_format format, char *step) {
     static const uint8_t nothing_shown[HO_STRIP_WIDTH];
-    const softmax_job *job = context;
+    hide(format, step, nothing_shown, HO_STRIP_WIDTH);
+}
+
+/* Each of these does up to `count` rows from `row`, and returns how many. */
+
+static int64_t run_in_place(const softmax_job *job, int64_t row, int64_t count) {
     const ho_softmax_plan *plan = job->plan;
     const ho_array *x = &plan->starts[HO_SOFTMAX_X], *out = &plan->starts[HO_SOFTMAX_OUT];
-    const int64_t size = ho_format_size(x->format), bytes = job->steps * HO_STRIP_WIDTH * size;
+    const int last = x->ndim - 1;
+    count = ho_min(count, x->shape[last] - row % x->shape[last]);
+    ho_cpu()->softmax[plan->log][x->format](
+        &(ho_strips){x->data + ho_offset(x, row), out->data + ho_offset(out, row), x->strides[last],
+                     out->strides[last], job->steps, (int)count, true});
+    return count;
+}
+
+static int64_t run_in_buffer(const softmax_job *job, int64_t row, int64_t count, char *buffer) {
+    const ho_softmax_plan *plan = job->plan;
+    const ho_format format = plan->starts[HO_SOFTMAX_X].format;
+    const int64_t size = ho_format_size(format), elements = job->steps * HO_STRIP_WIDTH;
+    if (job->by_columns && count < HO_STRIP_WIDTH) {
+        memset(buffer, 0, (size_t)(elements * size));
+    }
+    for (int64_t s = 1; !job->by_columns && s <= count; s++) {
+        pad_step(format, buffer + (s * elements - HO_STRIP_WIDTH) * size);
+    }
+    const ho_softmax_tile tile = {buffer, row, count, job->by_columns ? HO_STRIP_WIDTH : elements,
+                                  job->by_columns};
+    const int64_t stride = job->by_columns ? 0 : elements * size;
+    ho_load_softmax_tile(plan, tile);
+    ho_cpu()->softmax[plan->log][format](&(ho_strips){buffer, buffer, stride, stride, job->steps,
+                                                      job->by_columns ? 1 : (int)count,
+                                                      !job->by_columns});
+    ho_store_softmax_tile(plan, tile);
+    return count;
+}
+
+static unsigned softmax_task(void *context, int64_t task) {
+    _Static_assert(BATCH * sizeof(float) <= STACK_BYTES, "only a single strip may need the heap");
+    const softmax_job *job = context;
+    const int64_t bytes =
+        job->steps * HO_STRIP_WIDTH * ho_format_size(job->plan->starts[HO_SOFTMAX_X].format);
     _Alignas(64) char small[STACK_BYTES];
     char *buffer = job->in_place || bytes <= STACK_BYTES ? small : malloc((size_t)bytes);
     if (!buffer) {
         return OUT_OF_MEMORY;
     }
-    const int64_t end = ho_min((task + 1) * job->task_rows, plan->rows),
-                  width = job->by_columns ? HO_STRIP_WIDTH : 1;
-    for (int64_t row = task * job->task_rows; row < end; row += width) {
-        const ho_softmax_tile tile = {buffer, row, ho_min(width, end - row), HO_STRIP_WIDTH,
-                                      job->by_columns};
-        ho_strip strip = {buffer, buffer, job->steps, !job->by_columns};
-        if (job->in_place) {
-            strip.x = x->data + ho_offset(x, row);
-            strip.out = out->data + ho_offset(out, row);
-        } else {
-            if (!job->by_columns) {
-                hide(x->format, buffer + bytes - HO_STRIP_WIDTH * size, nothing_shown,
-                     HO_STRIP_WIDTH);
-            } else if (tile.count < width) {
-                memset(buffer, 0, (size_t)bytes);
-            }
-            ho_load_softmax_tile(plan, tile);
-        }
-        ho_cpu()->softmax[plan->log][x->format](&strip);
-        if (!job->in_place) {
-            ho_store_softmax_tile(plan, tile);
-        }
+    const int64_t end = ho_min((task + 1) * job->task_rows, job->plan->rows);
+    for (int64_t row = task * job->task_rows; row < end;) {
+        const int64_t count = ho_min(job->batch_rows, end - row);
+        row +=
+            job->in_place ? run_in_place(job, row, count) : run_in_buffer(job, row, count, buffer);
     }
     if (buffer != small) {
         free(buffer);
@@ -151,8 +205,10 @@ ho_outcome ho_cpu_softmax(const ho_softmax_plan *plan, bool (*interrupted)(void)
                        plan->steps[k] == ho_format_size(plan->starts[k].format);
     }
     job.steps = job.by_columns ? plan->length : ho_ceil_div(plan->length, HO_STRIP_WIDTH);
-    job.task_rows =
-        ho_round_up(ho_ceil_div(TASK, plan->length), job.by_columns ? HO_STRIP_WIDTH : 1);
+    job.batch_rows = job.by_columns
+                         ? HO_STRIP_WIDTH
+                         : ho_min(ho_max(BATCH / HO_STRIP_WIDTH / job.steps, 1), HO_STRIP_WIDTH);
+    job.task_rows = ho_round_up(ho_ceil_div(TASK, plan->length), job.batch_rows);
     const ho_work work = {softmax_task, &job, ho_ceil_div(plan->rows, job.task_rows),
                           0.6 * (double)(plan->rows * plan->length), interrupted};
     const unsigned flags = ho_parallel(&work);

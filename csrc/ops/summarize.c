@@ -85,18 +85,23 @@ static float scale_for_squares(float largest) {
     return ldexpf(1, -(int)ho_max(ho_min(ilogbf(largest), 120), -120));
 }
 
-static void fold_squares(folds *f) {
+static void fold_squares(folds *f, bool fresh, const ho_partials *so_far) {
+    const float least = 0x1p-80f;
+    /* After tiny values, a try without scaling would most likely be wasted. */
+    const bool tries = fresh || !(so_far->sum[0] > 0 && so_far->sum[0] < least);
     reset_centers_and_scales(f);
-    fold_squares_once(f);
-    if (all_within(f->first, f->panel->count, 0x1p-80f)) {
-        return;
+    if (tries) {
+        fold_squares_once(f);
+        if (all_within(f->first, f->panel->count, least)) {
+            return;
+        }
     }
     fold(f, HO_FOLD_MAGNITUDE_KEY, f->second);
     for (int j = 0; j < f->panel->count; j++) {
         f->scales[j] = scale_for_squares(ho_key_value(f->second[j].integer));
         f->scaled |= f->scales[j] != 1;
     }
-    if (f->scaled) {
+    if (f->scaled || !tries) {
         fold_squares_once(f);
     }
 }
@@ -178,11 +183,11 @@ void ho_summarize(ho_reduction how, const ho_panel *panel, int64_t first_index, 
         merge_all(HO_SUM, &f, 0, fresh, partials);
         break;
     case HO_SQUARE_SUM:
-        fold_squares(&f);
+        fold_squares(&f, fresh, partials);
         merge_all(HO_SQUARE_SUM, &f, 0, fresh, partials);
         break;
     case HO_VARIANCE:
-        fold_squares(&f);
+        fold_squares(&f, fresh, partials);
         merge_all(HO_VARIANCE, &f, 0, fresh, partials);
         break;
     case HO_LOGSUMEXP:

@@ -12,7 +12,7 @@ static int variant(const void *row) { return ((const ho_ufunc_row *)row)->varian
 
 /* `at`, `where=` and short rows give a few elements at a time, not worth padding to a vector. */
 static const ho_kernels *target_for(int64_t count) {
-    return count <= 4 ? ho_cpu_target(0) : ho_cpu();
+    return count <= 4 ? &ho_scalar_kernels : ho_cpu();
 }
 
 static unsigned pair_kernel(char *const *data, int64_t count, const void *row) {
@@ -26,7 +26,7 @@ static unsigned classify_kernel(char *const *data, int64_t count, const void *ro
 
 /* The flags depend on the inputs. If the output replaces one, results wait in a block. */
 static unsigned logaddexp_kernel(char *const *data, int64_t count, const void *row) {
-    const ho_kernels *cpu = count == 1 ? ho_cpu_target(0) : ho_cpu();
+    const ho_kernels *cpu = count == 1 ? &ho_scalar_kernels : ho_cpu();
     const ho_binary_kernel kernel = (variant(row) == 2 ? cpu->logaddexp2 : cpu->logaddexp)[HO_BF16];
     const bool in_place = data[2] == data[0] || data[2] == data[1];
     _Alignas(64) uint16_t results[1024];

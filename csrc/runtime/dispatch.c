@@ -1,10 +1,8 @@
 #include "runtime/dispatch.h"
 
-#include <stdatomic.h>
-
 #include "runtime/platform.h"
 
-extern const ho_kernels ho_scalar_kernels, ho_avx2_kernels, ho_avx512_kernels, ho_neon_kernels;
+extern const ho_kernels ho_avx2_kernels, ho_avx512_kernels, ho_neon_kernels;
 
 static const struct {
     const ho_kernels *kernels;
@@ -19,7 +17,7 @@ static const struct {
 #endif
 };
 
-static _Atomic(const ho_kernels *) selected;
+_Atomic(const ho_kernels *) ho_selected_kernels;
 
 const ho_kernels *ho_cpu_target(int index) {
     for (size_t i = 0; i < HO_COUNT_OF(targets); i++) {
@@ -30,14 +28,12 @@ const ho_kernels *ho_cpu_target(int index) {
     return NULL;
 }
 
-const ho_kernels *ho_cpu(void) {
-    const ho_kernels *kernels = atomic_load_explicit(&selected, memory_order_relaxed);
-    if (HO_UNLIKELY(!kernels)) {
-        for (int i = 0; ho_cpu_target(i); i++) {
-            kernels = ho_cpu_target(i);
-        }
-        atomic_store(&selected, kernels);
+const ho_kernels *ho_cpu_select_widest(void) {
+    const ho_kernels *kernels = NULL;
+    for (int i = 0; ho_cpu_target(i); i++) {
+        kernels = ho_cpu_target(i);
     }
+    atomic_store(&ho_selected_kernels, kernels);
     return kernels;
 }
 
@@ -45,7 +41,7 @@ bool ho_cpu_select(const char *name) {
     const ho_kernels *kernels;
     for (int i = 0; (kernels = ho_cpu_target(i)); i++) {
         if (strcmp(kernels->name, name) == 0) {
-            atomic_store(&selected, kernels);
+            atomic_store(&ho_selected_kernels, kernels);
             return true;
         }
     }
