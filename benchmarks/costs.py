@@ -1,8 +1,10 @@
-"""The costs beside throughput: import, a table's first use, extra memory, overhead per tensor."""
+"""The costs beside throughput: import, first use, memory, overhead per tensor, idle workers."""
 
 import functools
+import statistics
 import subprocess
 import sys
+import time
 from collections.abc import Callable
 
 import numpy as np
@@ -82,6 +84,44 @@ def first_use(name: str) -> Callable[[], float]:
     return functools.partial(milliseconds_once, setup, f"np.{name}(x)")
 
 
+def idle_milliseconds() -> float:
+    """The CPU time of a process in the second after a threaded call."""
+    return in_fresh_process("""
+import time, numpy as np, halfops
+x = np.ones(1 << 22, halfops.bfloat16)
+time.sleep(1)  # The workers of BLAS spin for a while after they start.
+halfops.logsumexp(x)
+start = time.process_time()
+time.sleep(1)
+print(1e3 * (time.process_time() - start))
+""")
+
+
+def slowdown_of(make_call: Callable[[], Call]) -> float:
+    """A neighbour's time straight after a threaded call, over that after the same on one thread."""
+    call, x, threads = make_call(), np.ones(1 << 19, halfops.bfloat16), halfops.get_num_threads()
+    seconds: dict[int, list[float]] = {1: [], threads: []}
+    for _ in range(10):
+        for count, samples in seconds.items():
+            halfops.set_num_threads(count)
+            for _ in range(100):
+                halfops.logsumexp(x)
+                start = time.perf_counter()
+                call()
+                samples.append(time.perf_counter() - start)
+    return statistics.median(seconds[threads]) / statistics.median(seconds[1])
+
+
+def blas_product() -> Call:
+    a = np.ones((384, 384), np.float32)
+    return lambda: a @ a
+
+
+def torch_tanh() -> Call:
+    x, out = module(TORCH).ones(2, 1 << 19)
+    return lambda: module(TORCH).tanh(x, out=out)
+
+
 COSTS: list[Cost] = [
     ("import halfops, after NumPy", "ms", 15, lambda: milliseconds_once("", "import halfops")),
     *((f"first use of np.{name}", "ms", 5, first_use(name)) for name in ("exp", "log", "tanh")),
@@ -110,3 +150,19 @@ if sys.platform == "linux":
             "halfops.adam_step(x, grad, exp_avg, exp_avg_sq, step=1)",
         )
     ]
+
+NEIGHBOURS = {"NumPy's float32 `@`": blas_product} | (
+    {"torch.tanh": torch_tanh} if installed(TORCH) else {}
+)
+COSTS_OF_THREADS: list[Cost] = [
+    ("CPU time in the second after a threaded call", "ms", 1, idle_milliseconds),
+    *(
+        (
+            f"time of {name} straight after a threaded call",
+            "times",
+            1.05,
+            functools.partial(slowdown_of, make),
+        )
+        for name, make in NEIGHBOURS.items()
+    ),
+]

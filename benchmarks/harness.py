@@ -11,13 +11,13 @@ import numpy as np
 
 import halfops
 from libraries import NUMPY, OURS, THREADED, bind, installed
-from rows import ANY_SIZE, COPY, FROM_MEMORY, ONE_THREAD, Row, Target
+from report import ONE_THREAD
+from rows import ANY_SIZE, COPY, FROM_MEMORY, Row, Target
 
-SAMPLE_SECONDS = 0.003
-# A slow contender sits out the remaining turns once it has had this long.
-BUDGET_SECONDS = 0.5
-# Idle OpenMP and BLAS workers spin for a while, on the cores that the next contender needs.
-SETTLE_SECONDS = {False: 0.01, True: 0.12}
+# A turn is several short samples, of which some should escape the machine's other work.
+SAMPLE_SECONDS, TURN_SECONDS = 0.0005, 0.004
+# A slow contender sits out the remaining turns once it has had this long for each repeat.
+BUDGET_SECONDS = 0.1
 
 Call = Callable[[], Any]
 
@@ -29,30 +29,42 @@ def seconds_per_call(call: Call, count: int) -> float:
     return (time.perf_counter() - start) / count
 
 
-def best_times(calls: dict[str, Call], repeats: int, settle: float = 0) -> dict[str, float]:
+def wait_for_idle_workers() -> None:
+    """Those of OpenMP and BLAS spin for a while, on the cores that the next contender needs."""
+    pause, deadline = 0.005, time.perf_counter() + 1
+    while time.perf_counter() < deadline:
+        before = time.process_time()
+        time.sleep(pause)
+        if time.process_time() - before < pause / 10:
+            return
+
+
+def best_times(calls: dict[str, Call], repeats: int) -> dict[str, float]:
     """The least time that each call took, in seconds."""
     threads = halfops.get_num_threads()
 
-    def sample(name: str, count: int) -> float:
+    def take_turn(name: str, count: int, samples: int) -> float:
+        if threads > 1:
+            wait_for_idle_workers()
         halfops.set_num_threads(1 if name == ONE_THREAD else threads)
         try:
-            if count > 1:
-                calls[name]()  # Brings the operands back into the cache, and wakes the workers.
-            return seconds_per_call(calls[name], count)
+            return min(seconds_per_call(calls[name], count) for _ in range(samples))
         finally:
             halfops.set_num_threads(threads)
 
     # A first call may compile, start threads or build a table, so it stands only if it is so slow
     # that a second would hold up the run.
-    best = {name: sample(name, 1) for name in calls}
-    spent = {name: first if first > 4 * BUDGET_SECONDS else 0 for name, first in best.items()}
+    best = {name: take_turn(name, 1, 1) for name in calls}
+    budget = BUDGET_SECONDS * repeats
+    spent = {name: first if first > max(2, 4 * budget) else 0 for name, first in best.items()}
     for _ in range(1 + repeats):
         for name in calls:
-            if spent[name] < BUDGET_SECONDS:
-                time.sleep(settle)
+            if spent[name] < budget:
                 count = math.ceil(SAMPLE_SECONDS / best[name])
-                seconds = sample(name, count)
-                best[name], spent[name] = min(best[name], seconds), spent[name] + seconds * count
+                samples = math.ceil(TURN_SECONDS / (count * best[name]))
+                seconds = take_turn(name, count, samples)
+                best[name] = min(best[name], seconds)
+                spent[name] += seconds * count * samples
     return best
 
 
@@ -73,15 +85,15 @@ def measure(row: Row, size: int, threads: int, repeats: int) -> dict[str, Any]:
 
     targets = list(row.targets)
     if threads > 1 and row.size is None:
-        calls[ONE_THREAD] = calls[OURS]
+        calls = dict.fromkeys([OURS, ONE_THREAD], calls[OURS]) | calls
         # Where threads cannot help, the two are the same code, and 5% is left for noise.
-        scales = size in FROM_MEMORY and not row.traffic
+        scales = size in FROM_MEMORY and row.scales and not row.traffic
         targets.append(Target(ONE_THREAD, 1.7 if scales else 0.95, (ANY_SIZE,)))
 
     with ThreadPoolExecutor(threads) as pool, np.errstate(all="ignore"):
         if row.traffic and size in FROM_MEMORY:
             calls[COPY] = plain_copy(row.traffic * size, pool, threads)
-        seconds = best_times(calls, repeats, SETTLE_SECONDS[row.uses_blas] if threads > 1 else 0)
+        seconds = best_times(calls, repeats)
 
     verdicts = [
         {"peer": target.peer, "least": target.ratio, "ratio": seconds[target.peer] / seconds[OURS]}

@@ -72,6 +72,7 @@ FILLS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "normal": lambda x: x,
     "positive": lambda x: np.abs(x) + 0.01,
     "unit": np.tanh,
+    "half": lambda x: np.roll(x, 1) > 0,
     "NaN": lambda x: np.where(x > 0, np.nan, x),
     "infinite": lambda x: np.where(x > 0, -np.inf, x),
     "subnormal": lambda x: x * np.float32(2.0**-129),

@@ -1,11 +1,13 @@
 """Turns results, as they are stored in the JSON file, into Markdown tables and a chart."""
 
 import itertools
+import math
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 Result = dict[str, Any]
-OURS = "halfops"
+OURS, ONE_THREAD = "halfops", "halfops, 1 thread"
 
 
 def figure(value: float) -> str:
@@ -55,6 +57,39 @@ def timing_table(results: list[Result], per_call: bool) -> str:
     return markdown(["Row", "Size", *names, "Peer's time over ours (target)", "Met"], lines)
 
 
+def grid(results: list[Result], cell: Callable[[dict[str, float], int], float]) -> str:
+    """A figure for each row and size, from the seconds that each library took."""
+    sizes = sorted({result["size"] for result in results})
+    cells: dict[str, dict[int, str]] = {}
+    for result in results:
+        text = figure(cell(result["seconds"], result["size"])) if "seconds" in result else "FAILED"
+        cells.setdefault(result["row"], {})[result["size"]] = text
+    lines = [[row, *(texts[size] for size in sizes)] for row, texts in cells.items()]
+    return markdown(["Row", *map(size_label, sizes)], lines)
+
+
+def lead(seconds: dict[str, float], _size: int) -> float:
+    peers = [time for name, time in seconds.items() if name not in (OURS, ONE_THREAD)]
+    return min(peers, default=math.nan) / seconds[OURS]
+
+
+def suite_tables(suite: str, threads: int, results: list[Result]) -> list[str]:
+    title = f"### {suite.capitalize()}, {threads_label(threads)}"
+    if suite == "growth":
+        return [
+            f"{title}, ns per element",
+            grid(results, lambda seconds, n: 1e9 * seconds[OURS] / n),
+        ]
+    if suite != "sizes":
+        unit = "call" if suite == "small" else "element"
+        return [f"{title}, ns per {unit}", timing_table(results, per_call=suite == "small")]
+    parts = [f"{title}, the fastest peer's time over ours", grid(results, lead)]
+    if threads > 1:
+        gains = grid(results, lambda seconds, _: seconds[ONE_THREAD] / seconds[OURS])
+        parts += [f"{title}, the time of 1 thread over ours", gains]
+    return parts
+
+
 def cost_table(costs: list[Result]) -> str:
     lines = [
         [
@@ -73,9 +108,7 @@ def tables(run: Result) -> str:
     for (suite, threads), group in itertools.groupby(
         run["results"], lambda result: (result["suite"], result["threads"])
     ):
-        unit = "call" if suite == "small" else "element"
-        parts.append(f"### {suite.capitalize()}, {threads_label(threads)}, ns per {unit}")
-        parts.append(timing_table(list(group), per_call=suite == "small"))
+        parts += suite_tables(suite, threads, list(group))
     if run["costs"]:
         parts += ["### Costs", cost_table(run["costs"])]
     if targets := [target for result in run["results"] for target in result.get("targets", ())]:

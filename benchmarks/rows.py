@@ -25,14 +25,13 @@ from libraries import (
     deepspeed_adam,
     installed,
     module,
-    rows_of,
     square,
 )
 
 # A library that is not installed is never called.
 torch, jax, numkong = (module(name) if installed(name) else None for name in (TORCH, JAX, NUMKONG))
 
-COPY, ONE_THREAD = "copy", "halfops, 1 thread"
+COPY = "copy"
 IN_CACHE, FROM_MEMORY = range(1 << 14, (1 << 18) + 1), range(1 << 24, 1 << 62)
 ANY_SIZE = range(1 << 62)
 Calls = dict[str, Callable[..., Any]]
@@ -58,6 +57,8 @@ class Row:
     # The number of elements, in a row that has only one.
     size: int | None = None
     uses_blas: bool = False
+    # Whether two threads should take little over half the time, unless memory limits the row.
+    scales: bool = True
     # Operands for the libraries that are compared on another dtype.
     other_operands: dict[str, tuple[Operand, ...]] = field(default_factory=dict)
 
@@ -184,15 +185,18 @@ def beside_eigen(name: str, ours: Callable[..., Any], theirs: Callable[..., Any]
     return Row(f"{name} in [-1, 1]", (Operand(fill="unit"), OUT), calls, targets, size=8192)
 
 
+def softmax(name: str, axis: int = -1) -> Calls:
+    return {
+        OURS: lambda x, out: getattr(halfops, name)(x, axis, out=out),
+        TORCH: lambda x, out: getattr(torch, name)(x, axis, out=out),
+        JAX: lambda x: getattr(jax.nn, name)(x, axis),
+    }
+
+
 EXPIT: Calls = {
     OURS: lambda x, out: halfops.special.expit(x, out),
     TORCH: lambda x, out: torch.sigmoid(x, out=out),
     JAX: lambda x: jax.nn.sigmoid(x),
-}
-SOFTMAX: Calls = {
-    OURS: lambda x, out: halfops.softmax(x, out=out),
-    TORCH: lambda x, out: torch.softmax(x, -1, out=out),
-    JAX: lambda x: jax.nn.softmax(x),
 }
 ISINF = ufunc("isinf") | {TORCH: lambda x, out: torch.isinf(x)}
 SORT = on_numpy(np.sort) | {TORCH: lambda x: torch.sort(x)}
@@ -220,7 +224,7 @@ MAIN = [
     Row("norm", (X,), reduction("norm"), LEVEL, traffic=2),
     Row("var", (X,), reduction("var"), times({TORCH: 10})),
     Row("logsumexp", (X,), reduction("logsumexp"), times({TORCH: 4})),
-    Row("softmax", (MATRIX, replace(OUT, shape=square)), SOFTMAX, times({TORCH: 1.5})),
+    Row("softmax", (MATRIX, replace(OUT, shape=square)), softmax("softmax"), times({TORCH: 1.5})),
     adam("one tensor", lambda n: [(n,)], "bfloat16"),
     adam("one tensor", lambda n: [(n,)], "float32"),
     adam("144 tensors", transformer, "bfloat16"),
@@ -254,49 +258,6 @@ MAIN = [
     Row("sort", (X,), SORT, times({NUMPY: 2}, ANY_SIZE), size=1 << 20),
 ]
 
-# Inputs off the main path. Nothing may be slower than ml_dtypes, and no reduction than PyTorch.
-AWKWARD = {
-    "stride 2": Operand(lambda n: (2 * n,), view=lambda x: x[::2]),
-    "transposed": Operand(lambda n: square(n)[::-1], view=lambda x: x.T),
-    "NaN": Operand(fill="NaN"),
-    "-inf": Operand(fill="infinite"),
-    "subnormal": Operand(fill="subnormal"),
-}
-
-
-def elementwise_cliffs(name: str) -> list[Row]:
-    calls, unary = only(ufunc(name), OURS, ML_DTYPES, TORCH), getattr(np, name).nin == 1
-    cases = {}
-    for label, x in AWKWARD.items():
-        out = replace(OUT, shape=square) if label == "transposed" else OUT
-        cases[label] = ((x, out) if unary else (x, x, out)), calls
-    if not unary:
-        for last in (3, 64):
-            x, row = Operand(rows_of(last)), Operand(lambda n, last=last: (last,))
-            cases[f"last axis of {last}"] = (x, row, replace(OUT, shape=x.shape)), calls
-        cases["scalar operand"] = (X, Operand(lambda n: ()), OUT), calls
-        in_place = {key: lambda a, b, call=call: call(a, b, a) for key, call in calls.items()}
-        cases["in place"] = (X, X), in_place
-    return [Row(f"{name}, {label}", *case, times({ML_DTYPES: 1})) for label, case in cases.items()]
-
-
-def reduction_cliffs(name: str) -> list[Row]:
-    cases: dict[str, tuple[Operand, int | None]] = {key: (x, None) for key, x in AWKWARD.items()}
-    cases |= {dtype: (Operand(dtype=dtype), None) for dtype in ("float16", "float32")}
-    for last in (3, 64):
-        cases[f"rows of {last}"] = Operand(rows_of(last)), 1
-        cases[f"{last} columns"] = Operand(rows_of(last)), 0
-    rows = []
-    for label, (x, axis) in cases.items():
-        peers = [ML_DTYPES, TORCH] if x.dtype == "bfloat16" else [TORCH]
-        calls = only(reduction(name, axis), OURS, *peers)
-        rows.append(Row(f"{name}, {label}", (x,), calls, times(dict.fromkeys(peers, 1))))
-    return rows
-
-
-CLIFFS = [row for name in ("add", "logaddexp", "exp") for row in elementwise_cliffs(name)]
-CLIFFS += [row for name in ("sum", "max", "var", "logsumexp") for row in reduction_cliffs(name)]
-
 
 def small(name: str, ours: Callable[..., Any], count: int, slowdown: float) -> Row:
     """A call on 8 elements, made directly: a wrapper's time would hide the difference."""
@@ -313,5 +274,3 @@ SMALL += [
     small(f"halfops.{name}", getattr(halfops, name), 1, 2.5)
     for name in ("sum", "mean", "var", "max", "argmax")
 ]
-
-SUITES = {"main": MAIN, "cliffs": CLIFFS, "small": SMALL}

@@ -20,7 +20,7 @@ from typing import Any
 
 import report
 
-SUITES = ["main", "cliffs", "small", "costs"]
+SUITES = ["main", "cliffs", "small", "sizes", "growth", "costs"]
 THREAD_VARIABLES = ["HALFOPS", "OMP", "OPENBLAS", "MKL"]
 
 
@@ -43,7 +43,7 @@ def parse_arguments() -> argparse.Namespace:
     add = parser.add_argument
     add("--suites", nargs="+", choices=SUITES, default=["main", "small", "costs"])
     add("--rows", default="", help="only the rows whose names match this regular expression")
-    add("--sizes", nargs="+", type=positive, default=[1 << 16, 1 << 25], help="such as 8 2^20")
+    add("--sizes", nargs="+", type=positive, help="such as 8 2^20; each suite has its own")
     add("--threads", nargs="+", type=positive, default=sorted({1, len(usable_cores())}))
     add("--repeats", type=positive, default=5, help="turns that each library gets")
     add("--output", type=Path, default=Path("build/bench"), help="folder for JSON, table and chart")
@@ -72,17 +72,19 @@ def run_on(threads: int, options: argparse.Namespace) -> dict[str, Any]:
         os.sched_setaffinity(0, usable_cores()[:threads])
     import costs
     import harness
-    import rows
+    import suites
 
     def is_wanted(name: str) -> bool:
         return re.search(options.rows, name, re.IGNORECASE) is not None
 
     is_first = threads == options.threads[0]
     results = []
-    for suite, table in rows.SUITES.items():
+    for suite, (table, sizes) in suites.SUITES.items():
         if suite not in options.suites or (suite == "small" and not is_first):
             continue
-        cases = [(row, size) for size in options.sizes for row in table if row.size is None]
+        cases = [
+            (row, size) for size in options.sizes or sizes for row in table if row.size is None
+        ]
         for row, size in cases + [(row, row.size) for row in table if row.size]:
             if not is_wanted(row.name):
                 continue
@@ -94,10 +96,13 @@ def run_on(threads: int, options: argparse.Namespace) -> dict[str, Any]:
             case = {"suite": suite, "row": row.name, "size": size, "fixed_size": bool(row.size)}
             results.append(case | {"threads": threads} | outcome)
 
+    wanted_costs = costs.COSTS if is_first else []
+    if threads == max(options.threads) > 1:
+        wanted_costs = wanted_costs + costs.COSTS_OF_THREADS
     measured = [
         {"name": name, "unit": unit, "most": most, "value": measure()}
-        for name, unit, most, measure in costs.COSTS
-        if "costs" in options.suites and is_first and is_wanted(name)
+        for name, unit, most, measure in wanted_costs
+        if "costs" in options.suites and is_wanted(name)
     ]
     return {"machine": describe_machine(), "results": results, "costs": measured}
 

@@ -46,21 +46,11 @@ def test_demo_refuses_a_bad_file(tmp_path, content, message):
 
 @pytest.mark.heavy
 def test_every_benchmark_row_runs(tmp_path):
-    options = [
-        "--suites",
-        "main",
-        "cliffs",
-        "small",
-        "--sizes",
-        "256",
-        "--threads",
-        "1",
-        "--repeats",
-        "1",
-    ]
+    suites = ["main", "cliffs", "small", "sizes", "growth"]
+    options = ["--suites", *suites, "--sizes", "256", "--threads", "1", "--repeats", "1"]
     options += ["--rows", "^(?!matrix @ matrix|np.dot|sort)"]
     result = run_script("benchmarks/run.py", *options, "--output", tmp_path)
     assert result.returncode == 0, result.stdout + result.stderr
     results = json.loads((tmp_path / "results.json").read_text())["results"]
-    assert {row["suite"] for row in results} == {"main", "cliffs", "small"}
+    assert {row["suite"] for row in results} == set(suites)
     assert all(row["seconds"]["halfops"] > 0 for row in results)

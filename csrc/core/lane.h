@@ -85,6 +85,7 @@ HO_INLINE uint32_t vm_bits(vm a) { return a; }
  * HO_LANES. The other lanes are unspecified. */
 HO_INLINE vu vu_move_down(vu a, int distance) { return distance ? 0 : a; }
 HO_INLINE uint32_t vu_first(vu a) { return a; }
+HO_INLINE bool vu_any(vu a) { return a != 0; }
 
 /* Memory: HO_LANES consecutive words. */
 HO_INLINE vu vu_load(const void *from) {

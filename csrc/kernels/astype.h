@@ -92,7 +92,7 @@ static unsigned astype_from_f32(const void *in, void *out, int64_t count) {
             const vu excess = vu_xor(vu_or(low, vu_and(high, vh_set(1))), vh_set(0x8000));
             rounded[k] = vh_sub(high, vh_gt_signed(excess, vu_set(0)));
         }
-        if (HO_UNLIKELY(vm_bits(vu_eq(unusual, vu_set(0))) != (1u << HO_LANES) - 1)) {
+        if (HO_UNLIKELY(vu_any(unusual))) {
             flags |= astype_any(HO_F32, HO_BF16, from + 4 * i, to + 2 * i, ASTYPE_GROUP);
             continue;
         }

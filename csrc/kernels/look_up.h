@@ -46,7 +46,7 @@ static bool any_extreme(const uint16_t *x, int64_t count, int tiny) {
         least =
             vh_min_signed(least, vh_add(halves_magnitude(vu_load(x + i)), vh_set(PAIR_MIN_NORMAL)));
     }
-    bool found = halves_any(vh_gt_signed(vh_set((uint16_t)bound), least));
+    bool found = vu_any(vh_gt_signed(vh_set((uint16_t)bound), least));
     for (; i < count; i++) {
         found |= (int16_t)((x[i] & 0x7fff) + PAIR_MIN_NORMAL) < bound;
     }

@@ -22,9 +22,9 @@ HO_INLINE unsigned pair_huge_flags(vu a, vu b, vu result) {
     const vu infinite = halves_and_not(halves_finite(halves_larger_magnitude(a, b)),
                                        vu_or(halves_finite(result), invalid));
     const vu nonzero = vu_and(halves_nonzero(a), halves_nonzero(b));
-    return (halves_any(invalid) ? HO_FP_INVALID : 0) |
-           (halves_any(vu_and(infinite, nonzero)) ? HO_FP_OVERFLOW : 0) |
-           (halves_any(halves_and_not(infinite, nonzero)) ? HO_FP_DIVIDE : 0);
+    return (vu_any(invalid) ? HO_FP_INVALID : 0) |
+           (vu_any(vu_and(infinite, nonzero)) ? HO_FP_OVERFLOW : 0) |
+           (vu_any(halves_and_not(infinite, nonzero)) ? HO_FP_DIVIDE : 0);
 }
 
 /* The flag for results that are subnormal before rounding, and inexact. The function must be one
@@ -37,7 +37,7 @@ HO_INLINE unsigned pair_tiny_flags(vu a, vu b, vf even, vf odd) {
     const vu ordinary = vu_and(halves_finite(halves_larger_magnitude(a, b)),
                                vu_and(halves_nonzero(a), halves_nonzero(b)));
     const vu tiny = vh_gt_signed(vh_set(PAIR_MIN_NORMAL), kept);
-    return halves_any(halves_and_not(vu_and(tiny, ordinary), exact)) ? HO_FP_UNDERFLOW : 0;
+    return vu_any(halves_and_not(vu_and(tiny, ordinary), exact)) ? HO_FP_UNDERFLOW : 0;
 }
 
 /* Marks infinity, NaN, and all up to the smallest normal. The addition makes the first two
@@ -47,15 +47,20 @@ HO_INLINE vu pair_extreme(vu a) {
     return vh_gt_signed(vh_set(2 * PAIR_MIN_NORMAL + 1), shifted);
 }
 
+/* The sign bit of each half that is infinite or NaN, which the addition carries into. */
+HO_INLINE vu pair_not_finite(vu a) {
+    return vu_and(vu_xor(vh_add(a, vh_set(PAIR_MIN_NORMAL)), a), vh_set(PAIR_SIGN));
+}
+
 /* Applies a float32 function whose result rounds to the right bfloat16. */
 HO_INLINE unsigned pair_apply(vf (*function)(vf, vf), bool can_underflow, vu a, vu b, vu *result) {
     const vf even = function(pair_even(a), pair_even(b)), odd = function(pair_odd(a), pair_odd(b));
     *result = pair_nearest(even, odd);
-    const vu extreme = can_underflow ? pair_extreme(*result) : halves_not(halves_finite(*result));
-    if (!HO_UNLIKELY(halves_any(extreme))) {
+    const vu extreme = can_underflow ? pair_extreme(*result) : pair_not_finite(*result);
+    if (!HO_UNLIKELY(vu_any(extreme))) {
         return 0;
     }
-    return (!can_underflow || halves_any(halves_not(halves_finite(*result)))
+    return (!can_underflow || vu_any(halves_not(halves_finite(*result)))
                 ? pair_huge_flags(a, b, *result)
                 : 0) |
            (can_underflow ? pair_tiny_flags(a, b, even, odd) : 0);
@@ -90,7 +95,7 @@ HO_INLINE unsigned pair_multiply(const vu *x, vu *y) {
     if (HO_LANES > 1) {
         const vu even = wide_split(vf_mul(pair_even(x[0]), pair_even(x[1])));
         y[0] = vu_or(vu_shr(even, 16), wide_split(vf_mul(pair_odd(x[0]), pair_odd(x[1]))));
-        if (!HO_UNLIKELY(halves_any(pair_extreme(y[0])))) {
+        if (!HO_UNLIKELY(vu_any(pair_extreme(y[0])))) {
             return 0;
         }
     }

@@ -12,7 +12,6 @@ HO_INLINE vu halves_and_not(vu a, vu mask) { return vu_and(a, halves_not(mask));
 HO_INLINE vu halves_select(vu mask, vu yes, vu no) {
     return vu_xor(no, vu_and(vu_xor(yes, no), mask));
 }
-HO_INLINE bool halves_any(vu a) { return vm_bits(vu_eq(a, vu_set(0))) != (1u << HO_LANES) - 1; }
 
 HO_INLINE vu halves_magnitude(vu a) { return vu_and(a, vh_set(0x7fff)); }
 HO_INLINE vu halves_larger_magnitude(vu a, vu b) {
@@ -109,7 +108,7 @@ HO_INLINE unsigned pair_nextafter(const vu *x, vu *y) {
     const vu stays = vu_or(halves_equal(x[0], x[1]), halves_nan(x[1]));
     y[0] = halves_select(halves_nan(x[0]), x[0], halves_select(stays, x[1], moved));
     const vu overflowed = halves_and_not(halves_finite(x[0]), vu_or(halves_finite(y[0]), stays));
-    return halves_any(overflowed) ? HO_FP_OVERFLOW : 0;
+    return vu_any(overflowed) ? HO_FP_OVERFLOW : 0;
 }
 
 #endif

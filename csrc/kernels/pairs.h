@@ -93,10 +93,10 @@ HO_PAIR_FUNCTIONS(PAIR_KERNEL)
 HO_INLINE unsigned pair_finish_logaddexp(const vu *x, vu *y) {
     y[0] = x[2];
     const vu tiny = vh_gt_signed(vh_set(PAIR_MIN_NORMAL), halves_magnitude(x[2]));
-    if (HO_UNLIKELY(halves_any(tiny))) {
+    if (HO_UNLIKELY(vu_any(tiny))) {
         const vu finite = halves_finite(halves_larger_magnitude(x[0], x[1]));
         const vu inexact = halves_and_not(finite, halves_equal(x[0], x[1]));
-        return halves_any(vu_and(tiny, inexact)) ? HO_FP_UNDERFLOW : 0;
+        return vu_any(vu_and(tiny, inexact)) ? HO_FP_UNDERFLOW : 0;
     }
     return 0;
 }

@@ -33,8 +33,8 @@ static struct {
     atomic_int limit;
     atomic_bool busy; /* Whoever sets it owns the next three, and `work` and `team` while closed. */
     int workers;
-    /* The run of calls that has been done without the workers: its work, and about when it ends. */
-    int64_t unshared_ns, unshared_until;
+    /* The latest run of calls that left workers asleep: its time, and when it ended. */
+    int64_t unshared_ns, unshared_end;
     _Alignas(64) const ho_work *work;
     int team;
     atomic_uint flags;
@@ -152,14 +152,10 @@ static void wake(worker *sleeper) {
 }
 
 static bool repays_waking(const ho_work *work) {
-    if (work->nanoseconds >= WAKE_NS) {
-        return true;
-    }
-    const int64_t now = ho_monotonic_ns(), own = (int64_t)work->nanoseconds;
-    const int64_t total = own + (now < pool.unshared_until + SPIN_NS ? pool.unshared_ns : 0);
-    pool.unshared_ns = total < WAKE_NS ? total : 0;
-    pool.unshared_until = now + own;
-    return total >= WAKE_NS;
+    const int64_t before = ho_monotonic_ns() - pool.unshared_end < SPIN_NS ? pool.unshared_ns : 0;
+    const bool repays = (double)before + work->nanoseconds >= WAKE_NS;
+    pool.unshared_ns = repays ? 0 : before;
+    return repays;
 }
 
 /* The team that the work gets, if it could use `wanted` threads. */
@@ -212,10 +208,16 @@ unsigned ho_parallel(const ho_work *work) {
     if (team < 2 || atomic_exchange(&pool.busy, true)) {
         return run_alone(work);
     }
-    team = gather_team(work, (int)team);
-    const unsigned flags = team > 1 ? run_as_team(work, (int)team) : 0;
+    const int joined = gather_team(work, (int)team);
+    /* The clock is read only where some workers are left asleep. */
+    const int64_t start = joined < team ? ho_monotonic_ns() : 0;
+    const unsigned flags = joined > 1 ? run_as_team(work, joined) : run_alone(work);
+    if (joined < team) {
+        pool.unshared_end = ho_monotonic_ns();
+        pool.unshared_ns += pool.unshared_end - start;
+    }
     atomic_store(&pool.busy, false);
-    return team > 1 ? flags : run_alone(work);
+    return flags;
 }
 
 /* A forked child has no workers. */

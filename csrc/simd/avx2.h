@@ -74,6 +74,7 @@ HO_INLINE vu vu_move_down(vu a, int distance) {
     default: return _mm256_shuffle_epi32(a, 0x01);
     }
 }
+HO_INLINE bool vu_any(vu a) { return !_mm256_testz_si256(a, a); }
 HO_INLINE uint32_t vu_first(vu a) { return (uint32_t)_mm_cvtsi128_si32(_mm256_castsi256_si128(a)); }
 
 HO_INLINE vu vu_load(const void *from) { return _mm256_loadu_si256((const __m256i *)from); }

@@ -76,6 +76,7 @@ HO_INLINE vu vu_move_down(vu a, int distance) {
     default: return _mm512_srli_epi64(a, 32);
     }
 }
+HO_INLINE bool vu_any(vu a) { return _mm512_test_epi32_mask(a, a) != 0; }
 HO_INLINE uint32_t vu_first(vu a) { return (uint32_t)_mm_cvtsi128_si32(_mm512_castsi512_si128(a)); }
 
 HO_INLINE vu vu_load(const void *from) { return _mm512_loadu_si512(from); }

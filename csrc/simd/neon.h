@@ -88,6 +88,7 @@ HO_INLINE uint32_t vm_bits(vm a) { return vaddvq_u32(vandq_u32(a, (vu){1, 2, 4, 
 HO_INLINE vu vu_move_down(vu a, int distance) {
     return distance == 2 ? vextq_u32(a, a, 2) : vextq_u32(a, a, 1);
 }
+HO_INLINE bool vu_any(vu a) { return vmaxvq_u32(a) != 0; }
 HO_INLINE uint32_t vu_first(vu a) { return vgetq_lane_u32(a, 0); }
 
 /* Memory is read and written as bytes, which need no alignment and may alias anything. */

@@ -32,14 +32,17 @@ static void store_bits(uint32_t *to, uint32_t bits) {
     to[0] |= bits >> HO_LANES;
 }
 
-/* Zero where vu_move_down and vu_first keep their promises. */
+/* Zero where vu_move_down, vu_first and vu_any keep their promises. */
 static uint32_t misplaced(const uint32_t *words) {
     uint32_t moved[HO_LANES], wrong = vu_first(vu_load(words)) != words[0];
     for (int distance = 1; distance < HO_LANES; distance *= 2) {
         vu_store(moved, vu_move_down(vu_load(words), distance));
         wrong |= memcmp(moved, words + distance, sizeof *words * (size_t)distance) != 0;
     }
-    return wrong;
+    uint32_t alone[HO_LANES] = {0};
+    wrong |= vu_any(vu_load(alone));
+    alone[words[0] % HO_LANES] = 1u << words[0] / 16 % 32;
+    return wrong | !vu_any(vu_load(alone));
 }
 
 HO_INLINE vu split(const void *from, bool upper) {
