@@ -7,6 +7,7 @@ import pytest
 import halfops
 from halfops import _core
 from oracles import as_float64, assert_same_values, bf16_round
+from reduction_oracles import SELECTING, check
 from samples import (
     BFLOAT16,
     FLOAT32,
@@ -17,7 +18,6 @@ from samples import (
     normal,
     random_bits,
 )
-from test_reductions import SELECTING, check
 
 STREAMED_INPUT_BYTES, STREAMED_OUTPUT_BYTES = 1 << 23, 1 << 24
 PERIOD = 10_007

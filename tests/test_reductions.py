@@ -10,7 +10,12 @@ from hypothesis import strategies as st
 import halfops
 import strategies
 from halfops import _core
-from oracles import as_float64, assert_same_values
+from oracles import as_float64
+from reduction_oracles import (
+    ACCUMULATING,
+    SELECTING,
+    check,
+)
 from samples import (
     BFLOAT16,
     DTYPES,
@@ -21,7 +26,6 @@ from samples import (
     array_of,
     assert_identical,
     assert_surroundings_untouched,
-    assert_within,
     each_dtype,
     each_layout,
     full,
@@ -29,60 +33,9 @@ from samples import (
     lengths,
     normal,
     smallest,
-    ulp,
 )
 
-ACCUMULATING = ["sum", "mean", "var", "std", "norm", "logsumexp"]
-SELECTING = ["min", "max", "argmin", "argmax"]
 each_reduction = pytest.mark.parametrize("name", ACCUMULATING + SELECTING)
-TOLERANCE = 1e-5
-
-
-def exact_logsumexp(x, **where):
-    peak = x.max(where["axis"], keepdims=True)
-    peak = np.where(np.isfinite(peak), peak, 0)
-    result = np.log(np.exp(x - peak).sum(where["axis"], keepdims=True)) + peak
-    return result if where["keepdims"] else result.squeeze(where["axis"])
-
-
-def exact_and_bound(name, x, ddof=0, ord=2, **where):
-    """An accumulating reduction in float64, and the error allowed before the final rounding."""
-    if name in ("sum", "mean"):
-        return getattr(x, name)(**where), TOLERANCE * getattr(np.abs(x), name)(**where)
-    if name == "logsumexp":
-        exact = exact_logsumexp(x, **where)
-        return exact, TOLERANCE * np.maximum(1, np.abs(exact))
-    if name != "norm":
-        exact = getattr(x, name)(ddof=ddof, **where)
-    elif ord == np.inf:
-        return np.abs(x).max(**where), 0
-    else:
-        exact = (np.abs(x) ** ord).sum(**where) ** (1 / ord)
-    return exact, TOLERANCE * exact
-
-
-def exact_selection(name, x, **where):
-    """NumPy's result on float64, with -0 moved below +0."""
-    ordered = np.where((x == 0) & np.signbit(x), -1e-300, x)
-    result = getattr(ordered, name)(**where)
-    return result if name.startswith("arg") else np.where(result == -1e-300, -0.0, result)
-
-
-def check(backend, name, x, axis=None, keepdims=False, dtype=None, **options):
-    where = {"axis": axis, "keepdims": keepdims}
-    actual = getattr(backend, name)(x, **where, **options, **({"dtype": dtype} if dtype else {}))
-    if name in SELECTING:
-        assert actual.dtype == (np.int64 if name.startswith("arg") else x.dtype)
-        exact = exact_selection(name, as_float64(x), **where)
-        assert_same_values(actual.astype(float) if "arg" in name else actual, exact.astype(float))
-        return
-    assert actual.dtype == (dtype or FLOAT32)
-    with np.errstate(all="ignore"):
-        exact, bound = exact_and_bound(name, as_float64(x), **where, **options)
-        rounded = as_float64(array_of(exact, actual.dtype))
-        exact = np.where(np.isinf(rounded), rounded, exact)
-        assert_within(actual, exact, bound + ulp(np.abs(exact) + bound, actual.dtype) / 2)
-
 
 # The shapes that take each path: whole, long rows, short rows, wide and narrow columns.
 PATHS = [((2500,), None), ((3, 1100), 1), ((70, 5), 1), ((70, 37), 0), ((700, 3), 0)]
