@@ -1,5 +1,6 @@
 """Inputs off the main path. Nothing may be slower than ml_dtypes, and no reduction than PyTorch."""
 
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -98,9 +99,13 @@ def short_loops() -> list[Row]:
     ]
 
 
+# Memory limits the first kind, and NumPy calls the others a row or a few elements at a time.
+CANNOT_SCALE = re.compile(
+    r"^(add|sum|max|argmax|norm),|^np\.|^(logaddexp|exp), (transposed|last axis)"
+)
 REDUCTIONS = ("sum", "max", "argmax", "norm", "var", "logsumexp")
 CLIFFS = [
-    replace(row, scales=False)
+    replace(row, scales=not CANNOT_SCALE.search(row.name))
     for rows in (
         *map(elementwise_cliffs, ("add", "logaddexp", "exp")),
         other_dtypes(),

@@ -16,6 +16,8 @@ from rows import ANY_SIZE, COPY, FROM_MEMORY, Row, Target
 
 # A turn is several short samples, of which some should escape the machine's other work.
 SAMPLE_SECONDS, TURN_SECONDS = 0.0005, 0.004
+# The first sample of a turn wakes the workers, so a call shorter than this always gets a second.
+WARM_SECONDS = 0.05
 # A slow contender sits out the remaining turns once it has had this long for each repeat.
 BUDGET_SECONDS = 0.1
 
@@ -62,6 +64,8 @@ def best_times(calls: dict[str, Call], repeats: int) -> dict[str, float]:
             if spent[name] < budget:
                 count = math.ceil(SAMPLE_SECONDS / best[name])
                 samples = math.ceil(TURN_SECONDS / (count * best[name]))
+                if threads > 1 and best[name] < WARM_SECONDS:
+                    samples = max(samples, 2)
                 seconds = take_turn(name, count, samples)
                 best[name] = min(best[name], seconds)
                 spent[name] += seconds * count * samples

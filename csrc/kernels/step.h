@@ -105,10 +105,10 @@ HO_INLINE void step_prefetch(ho_step_form form, const ho_block *block, int64_t i
     HO_UNROLL
     for (int slot = 0; slot < HO_SLOTS; slot++) {
         const int64_t size = ho_format_size(form.formats[slot]);
-        for (int64_t line = 0;
-             HO_LANES > 1 && form.formats[slot] != HO_ABSENT && line < STEP_TURN * size;
-             line += 64) {
-            HO_PREFETCH(block->data[slot], (i + STEP_AHEAD) * size + line);
+        for (int64_t line = 0; line < STEP_TURN * size; line += HO_LINE_BYTES) {
+            if (HO_LANES > 1 && form.formats[slot] != HO_ABSENT) {
+                HO_PREFETCH(block->data[slot], (i + STEP_AHEAD) * size + line);
+            }
         }
     }
 }

@@ -163,14 +163,14 @@ HO_COLD unsigned plan_and_run(const ho_loop *loop, char *const *data, const intp
                               int64_t count) {
     loop_call call = {.loop = loop, .data = data, .strides = strides, .count = count};
     const ordering order = call_ordering(&call);
+    call.streamed = order == ANY_ORDER && is_worth_streaming(&call);
     for (int i = 0; i < loop->inputs + loop->outputs; i++) {
         /* An input that runs ahead of the output is copied before the kernel writes over it. */
-        if (strides[i] != loop->sizes[i] || (order == BLOCKS_IN_ORDER && i < loop->inputs)) {
+        if (strides[i] != loop->sizes[i] ||
+            (i < loop->inputs ? order == BLOCKS_IN_ORDER : call.streamed)) {
             call.buffered |= 1u << i;
         }
     }
-    call.streamed = order == ANY_ORDER && is_worth_streaming(&call);
-    call.buffered |= (unsigned)call.streamed << loop->inputs;
     const double nanoseconds = (double)count * loop->nanoseconds;
     if (nanoseconds >= MIN_SHARED_NS && order == ANY_ORDER && ho_pool_threads() > 1) {
         const int64_t even = (int64_t)(nanoseconds / (TASKS_PER_THREAD * ho_pool_threads()));

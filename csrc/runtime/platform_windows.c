@@ -75,12 +75,12 @@ int64_t ho_monotonic_ns(void) {
     return ticks / per_second * 1000000000 + ticks % per_second * 1000000000 / per_second;
 }
 
-/* The driver is a system library, so the current directory and PATH are not searched. */
 bool ho_is_resident(const void *address) {
     (void)address;
     return false;
 }
 
+/* The driver is a system library, so the current directory and PATH are not searched. */
 void *ho_library_open(const char *name) {
     return LoadLibraryExA(name, NULL, LOAD_LIBRARY_SEARCH_SYSTEM32);
 }

@@ -9,8 +9,8 @@ enum { HO_MAX_THREADS = 1024 };
 /* Set in the result of ho_parallel, beside the tasks' own flags, when tasks were left undone. */
 enum { HO_INTERRUPTED = 1 << 16 };
 
-/* Work that is cut into tasks. The cut must not depend on the number of threads, so that results
- * do not either. */
+/* Work that is cut into tasks. Where their results are combined, the cut must not depend on the
+ * number of threads, so that the result does not either. */
 typedef struct {
     /* Returns flags, such as HO_FP_OVERFLOW. Runs between ho_fp_enter and ho_fp_leave. */
     unsigned (*run)(void *context, int64_t task);

@@ -51,6 +51,18 @@ HO_INLINE vu split(const void *from, bool upper) {
     return upper ? high : low;
 }
 
+/* A vocabulary without streaming stores is compared by a plain one. */
+HO_INLINE vu streamed(vu a) {
+    vu stored;
+#if defined(HO_STREAMING_STORES)
+    vu_store_streaming(&stored, a);
+    ho_end_streaming();
+#else
+    vu_store(&stored, a);
+#endif
+    return vu_load(&stored);
+}
+
 /* Runs a statement for each vector, at word i, and reports the results as this format. */
 #define EACH_VECTOR(name, format, statement)                                                       \
     memset(results, 0, sizeof results);                                                            \
@@ -118,6 +130,7 @@ void report_lanes(void) {
     STORES(HO_I64, store_bits(results + i, vm_bits(vf_lt(x, y))));
     STORES(HO_I64, results[i] = misplaced(as + i));
 
+    EXACT(streamed(a));
     EXACT(vu_load_high((char *)cs + 1 + 2 * i));
     EXACT(split((char *)cs + 8 * i, false));
     EXACT(split((char *)cs + 8 * i, true));
