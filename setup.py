@@ -82,6 +82,9 @@ class BuildExtension(build_ext):
             [output] = self.compiler.object_filenames([source], output_dir=directory)
             if self.force or is_stale(output, [source, *ext.depends]):
                 flags = self.flags + TARGETS.get(Path(source).name, ((), []))[1]
+                if "/targets/" in source and "-fsanitize=address" in os.environ.get("CFLAGS", ""):
+                    # Marking the scope of every inlined vector doubles the time to compile.
+                    flags += ["-fno-sanitize-address-use-after-scope"]
                 self.compiler.compile(
                     [source],
                     directory,

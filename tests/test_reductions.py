@@ -203,6 +203,15 @@ def test_nothing_overflows_or_underflows_on_the_way(backend, name, dtype):
                 check(backend, name, x, axis)
 
 
+@pytest.mark.parametrize("name", ["std", "norm"])
+@pytest.mark.parametrize("then", [0, 2.0**-133, 1e-25, 1, 1e30])
+def test_other_sizes_after_a_run_of_tiny_values(backend, name, then):
+    for shape in [(backend.scaled(20_000, 2000),), (300, 17)]:
+        x = normal(shape, BFLOAT16, scale=2.0**-125)
+        x[len(x) // 2 :] = normal(shape, BFLOAT16, 1, scale=then)[len(x) // 2 :]
+        check(backend, name, x, 0)
+
+
 def test_large_results_that_fit(backend):
     assert backend.mean(full(2, 2.0**127, BFLOAT16)) == 2.0**127
     assert backend.norm(full(4, 2.0**70, BFLOAT16)) == 2.0**71

@@ -125,8 +125,8 @@ HO_INLINE uint32_t fold_end(ho_fold fold, ho_format format, bool raw, vu *parts,
             }
             parts[v] = fold_start(fold);
         }
-        HO_UNROLL
-        for (int i = 0; i < (int)sizeof stored / ho_format_size(format); i += HO_LANES) {
+        const int count = (int)sizeof stored / ho_format_size(format);
+        for (int i = 0; i < count; i += HO_LANES) {
             parts[0] =
                 fold_row_step(fold, format, parts[0], (const char *)stored, i, center, scale);
         }
@@ -155,29 +155,21 @@ HO_INLINE uint32_t fold_end(ho_fold fold, ho_format format, bool raw, vu *parts,
     return vu_first(parts[0]);
 }
 
-HO_INLINE uint32_t fold_row(ho_fold fold, ho_format format, bool raw, const char *row, int length,
-                            int64_t ahead, vu center, vf scale) {
-    fold_state state = fold_begin(fold, raw, row);
-    fold_rounds(fold, format, raw, state.parts, row, 0, length, ahead, center, scale);
-    return fold_end(fold, format, raw, state.parts, row, length, center, scale);
-}
-
-/* Passes over the stretches whose largest key is too small, which costs less than searching them.
- */
-HO_INLINE uint32_t fold_find(ho_fold fold, ho_format format, const char *row, int length,
-                             vu center) {
-    const ho_fold key = fold == HO_FOLD_FIND ? HO_FOLD_KEY : HO_FOLD_NEGATED_KEY;
-    int start = 0;
-    for (; length - start >= 2 * FOLD_SEARCHED; start += FOLD_SEARCHED) {
-        if ((int32_t)fold_row(key, format, true, row, FOLD_SEARCHED, 0, center, vf_set(1)) >=
-            (int32_t)vu_first(center)) {
-            length = start + FOLD_SEARCHED;
+/* Narrows a long row down to the first stretch whose largest key is at least `wanted`, which costs
+ * less than searching it all. Returns how many elements it passed over. */
+HO_INLINE int fold_narrow(ho_fold_kernel keys, ho_format format, const char **row, int *length,
+                          int32_t wanted) {
+    int passed = 0;
+    for (; *length >= 2 * FOLD_SEARCHED; passed += FOLD_SEARCHED, *length -= FOLD_SEARCHED) {
+        ho_word largest;
+        keys(&(ho_panel){.data = *row, .length = FOLD_SEARCHED, .count = 1}, NULL, NULL, &largest);
+        if (largest.integer >= wanted) {
+            *length = FOLD_SEARCHED;
             break;
         }
-        row += (int64_t)FOLD_SEARCHED * ho_format_size(format);
+        *row += (int64_t)FOLD_SEARCHED * ho_format_size(format);
     }
-    const uint32_t index = fold_row(fold, format, false, row, length - start, 0, center, vf_set(1));
-    return index == INT32_MAX ? index : (uint32_t)start + index;
+    return passed;
 }
 
 HO_INLINE vu fold_center(ho_fold fold, const ho_word *centers, int j) {
@@ -192,7 +184,8 @@ HO_INLINE void fold_in_turns(ho_fold fold, ho_format format, ho_panel panel, int
                              const ho_word *centers, const float *scales, ho_word *out) {
     const bool raw = fold_is_key(fold);
     fold_state states[HO_ROW_STREAMS];
-    const int turn = FOLD_TURN_BYTES / ho_format_size(format);
+    const int turn = panel.uncached ? FOLD_TURN_BYTES / ho_format_size(format) : panel.length;
+    const int64_t ahead = panel.uncached ? 0 : HO_STREAM_BYTES;
     for (int start = 0; start < panel.length; start += turn) {
         const int end = (int)ho_min(start + turn, panel.length);
         for (int k = j, s = 0; k < panel.count; k += apart, s++) {
@@ -207,7 +200,7 @@ HO_INLINE void fold_in_turns(ho_fold fold, ho_format format, ho_panel panel, int
                     state.parts[v] = states[s].parts[v];
                 }
             }
-            fold_rounds(fold, format, raw, state.parts, row, start, end, 0, center, scale);
+            fold_rounds(fold, format, raw, state.parts, row, start, end, ahead, center, scale);
             HO_UNROLL_VECTORS
             for (int v = 0; v < kept; v++) {
                 states[s].parts[v] = state.parts[v];
@@ -220,31 +213,36 @@ HO_INLINE void fold_in_turns(ho_fold fold, ho_format format, ho_panel panel, int
     }
 }
 
-HO_INLINE void fold_rows(ho_fold fold, ho_format format, ho_panel panel, const ho_word *centers,
-                         const float *scales, ho_word *out) {
-    const bool in_turns = panel.uncached && fold != HO_FOLD_EXP && !fold_is_find(fold);
-    const bool is_long = panel.length >= FOLD_LONG_ROW;
-    const int apart = in_turns ? (int)ho_ceil_div(panel.count, HO_ROW_STREAMS) : panel.count;
+/* `keys` is the kernel whose keys a search compares. */
+HO_INLINE void fold_rows(ho_fold fold, ho_format format, ho_fold_kernel keys, ho_panel panel,
+                         const ho_word *centers, const float *scales, ho_word *out) {
+    /* The others are a second pass, or too slow for memory to be their limit. */
+    panel.uncached &=
+        HO_LANES > 1 && fold != HO_FOLD_DEVIATION && fold != HO_FOLD_EXP && !fold_is_find(fold);
+    const bool in_turns =
+        panel.length >= FOLD_LONG_ROW && (panel.uncached || (HO_LANES > 1 && fold_is_key(fold)));
+    const int apart = panel.uncached ? (int)ho_ceil_div(panel.count, HO_ROW_STREAMS) : panel.count;
     /* A second pass finds its row in the cache, and meanwhile fetches the next one. */
     const int64_t ahead = fold == HO_FOLD_EXP ? (int64_t)panel.length * ho_format_size(format)
-                          : in_turns          ? HO_STREAM_BYTES / HO_ROW_STREAMS
+                          : panel.uncached    ? HO_STREAM_BYTES / HO_ROW_STREAMS
                                               : HO_STREAM_BYTES;
-    for (int first = 0; first < apart; first++) {
-        if (in_turns && is_long) {
-            fold_in_turns(fold, format, panel, first, apart, centers, scales, out);
-            continue;
-        }
+    for (int first = 0; in_turns && first < apart; first++) {
+        fold_in_turns(fold, format, panel, first, apart, centers, scales, out);
+    }
+    for (int first = 0; !in_turns && first < apart; first++) {
         for (int j = first; j < panel.count; j += apart) {
             const char *row = panel.data + j * panel.stride;
+            int length = panel.length;
+            const int passed = fold_is_find(fold)
+                                   ? fold_narrow(keys, format, &row, &length, centers[j].integer)
+                                   : 0;
             const vu center = fold_center(fold, centers, j);
             const vf scale = fold_scale(fold, scales, j);
-            out[j].integer =
-                (int32_t)(fold_is_find(fold) ? fold_find(fold, format, row, panel.length, center)
-                          : fold_is_key(fold) && is_long
-                              ? fold_row(fold, format, true, row, panel.length, ahead, center,
-                                         scale)
-                              : fold_row(fold, format, false, row, panel.length, ahead, center,
-                                         scale));
+            fold_state state = fold_begin(fold, false, row);
+            fold_rounds(fold, format, false, state.parts, row, 0, length, ahead, center, scale);
+            const int32_t result =
+                (int32_t)fold_end(fold, format, false, state.parts, row, length, center, scale);
+            out[j].integer = result == INT32_MAX ? result : result + passed;
         }
     }
 }
@@ -303,13 +301,25 @@ HO_INLINE void fold_columns(ho_fold fold, ho_format format, ho_panel panel, cons
     }
 }
 
-#define FOLD_KERNEL(fold, format)                                                                  \
+#define FOLD_DECLARATION(fold, format)                                                             \
     static void fold_##fold##_##format(const ho_panel *panel, const ho_word *centers,              \
-                                       const float *scales, ho_word *out) {                        \
+                                       const float *scales, ho_word *out)
+#define FOLD_KEY_DECLARATIONS(format)                                                              \
+    FOLD_DECLARATION(KEY, format);                                                                 \
+    FOLD_DECLARATION(NEGATED_KEY, format)
+FOLD_KEY_DECLARATIONS(BF16);
+FOLD_KEY_DECLARATIONS(F16);
+FOLD_KEY_DECLARATIONS(F32);
+
+#define FOLD_KERNEL(fold, format)                                                                  \
+    FOLD_DECLARATION(fold, format) {                                                               \
         if (panel->by_columns) {                                                                   \
             fold_columns(HO_FOLD_##fold, HO_##format, *panel, centers, scales, out);               \
         } else {                                                                                   \
-            fold_rows(HO_FOLD_##fold, HO_##format, *panel, centers, scales, out);                  \
+            fold_rows(HO_FOLD_##fold, HO_##format,                                                 \
+                      HO_FOLD_##fold == HO_FOLD_FIND ? fold_KEY_##format                           \
+                                                     : fold_NEGATED_KEY_##format,                  \
+                      *panel, centers, scales, out);                                               \
         }                                                                                          \
     }
 #define FOLD_KERNELS(fold) FOLD_KERNEL(fold, BF16) FOLD_KERNEL(fold, F16) FOLD_KERNEL(fold, F32)

@@ -62,8 +62,9 @@ HO_INLINE void strip_collect(float *values, bool joined, int s, vf lanes[STRIP_V
         }
         return;
     }
+    _Static_assert(HO_STRIP_WIDTH == 1 << 5, "five halvings leave one lane");
     HO_UNROLL
-    for (int level = 1; HO_STRIP_WIDTH >> level; level++) {
+    for (int level = 1; level <= 5; level++) {
         const int half = HO_STRIP_WIDTH >> level;
         HO_UNROLL_VECTORS
         for (int v = 0; v < ho_max(half / HO_LANES, 1); v++) {

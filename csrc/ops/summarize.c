@@ -87,21 +87,24 @@ static float scale_for_squares(float largest) {
 
 static void fold_squares(folds *f, bool fresh, const ho_partials *so_far) {
     const float least = 0x1p-80f;
-    /* After tiny values, a try without scaling would most likely be wasted. */
-    const bool tries = fresh || !(so_far->sum[0] > 0 && so_far->sum[0] < least);
     reset_centers_and_scales(f);
-    if (tries) {
-        fold_squares_once(f);
-        if (all_within(f->first, f->panel->count, least)) {
-            return;
+    /* Tiny values are most likely followed by more of them. */
+    if (!fresh && so_far->sum[0] > 0 && so_far->sum[0] < least) {
+        for (int j = 0; j < f->panel->count; j++) {
+            f->scales[j] = scale_for_squares((float)sqrt(so_far->sum[j]));
         }
+        f->scaled = true;
+    }
+    fold_squares_once(f);
+    if (all_within(f->first, f->panel->count, least)) {
+        return;
     }
     fold(f, HO_FOLD_MAGNITUDE_KEY, f->second);
     for (int j = 0; j < f->panel->count; j++) {
         f->scales[j] = scale_for_squares(ho_key_value(f->second[j].integer));
         f->scaled |= f->scales[j] != 1;
     }
-    if (f->scaled || !tries) {
+    if (f->scaled) {
         fold_squares_once(f);
     }
 }
