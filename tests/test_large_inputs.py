@@ -72,6 +72,15 @@ def test_several_streams_count_each_element_once_and_keep_its_index():
         assert (halfops.sum(x), halfops.argmax(x)) == (found, place)
 
 
+@pytest.mark.parametrize("count", [300_000, STREAMED_INPUT_BYTES // 2])
+def test_the_first_of_several_nans_wins(threads, count):
+    x = repeated(normal(PERIOD, BFLOAT16), count)
+    for place in np.r_[count - 1 : 0 : -(count // 9), 0]:
+        x[place] = np.nan
+        assert (halfops.argmax(x), halfops.argmin(x)) == (place, place)
+        assert np.isnan(halfops.min(x))
+
+
 @pytest.mark.parametrize("offset", [0, 3])
 def test_ufuncs_into_a_large_output(threads, offset):
     count = STREAMED_OUTPUT_BYTES // 2 + 1234

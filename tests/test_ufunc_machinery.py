@@ -135,6 +135,19 @@ def test_errors_reach_the_caller_from_any_thread(position, threads):
         x / x
 
 
+@pytest.mark.parametrize("filler", [0.0, -np.inf, np.nan])
+@pytest.mark.parametrize("position", [0, 1500, 2002])
+def test_an_error_is_found_among_special_values(cpu_target, filler, position):
+    cases = [(np.exp, -100, "underflow"), (np.exp, 100, "overflow"), (np.log, 0, "divide")]
+    for function, value, error in [*cases, (np.deg2rad, 1e-39, "underflow")]:
+        x = bf16(np.full(2003, filler if function is not np.log else np.nan))
+        with np.errstate(all="raise"):
+            function(x)
+            x[position] = bf16(np.array([value]))[0]
+            with pytest.raises(FloatingPointError, match=error):
+                function(x)
+
+
 def test_python_threads_share_tables_and_the_pool():
     x = np.abs(random(100_000)) + 1
     with concurrent.futures.ThreadPoolExecutor(4) as pool:

@@ -37,20 +37,32 @@ static void look_up(const char *results, const uint16_t *x, uint16_t *y, int64_t
     }
 }
 
-static bool any_extreme(const uint16_t *x, int64_t count, int tiny) {
-    /* Adding the smallest normal's bits makes infinities and NaNs negative. */
+/* Adding the smallest normal's bits makes infinities and NaNs negative. */
+HO_INLINE vu look_up_rotated(vu a) { return vh_add(halves_magnitude(a), vh_set(PAIR_MIN_NORMAL)); }
+
+HO_INLINE bool look_up_extreme(const uint16_t *y, const uint16_t *x, int64_t count, int tiny) {
     const int16_t bound = (int16_t)(tiny + PAIR_MIN_NORMAL + 1);
     vu least = vh_set(INT16_MAX);
     int64_t i = 0;
     for (; i + 2 * HO_LANES <= count; i += 2 * HO_LANES) {
-        least =
-            vh_min_signed(least, vh_add(halves_magnitude(vu_load(x + i)), vh_set(PAIR_MIN_NORMAL)));
+        vu size = look_up_rotated(vu_load(y + i));
+        if (x) {
+            const vu ordinary =
+                vh_gt_signed(look_up_rotated(vu_load(x + i)), vh_set(PAIR_MIN_NORMAL));
+            size = halves_select(ordinary, size, vh_set(INT16_MAX));
+        }
+        least = vh_min_signed(least, size);
     }
     bool found = vu_any(vh_gt_signed(vh_set((uint16_t)bound), least));
     for (; i < count; i++) {
-        found |= (int16_t)((x[i] & 0x7fff) + PAIR_MIN_NORMAL) < bound;
+        const bool counts = !x || (int16_t)((x[i] & 0x7fff) + PAIR_MIN_NORMAL) > PAIR_MIN_NORMAL;
+        found |= counts && (int16_t)((y[i] & 0x7fff) + PAIR_MIN_NORMAL) < bound;
     }
     return found;
+}
+
+static bool any_extreme(const uint16_t *y, const uint16_t *x, int64_t count, int tiny) {
+    return look_up_extreme(y, NULL, count, tiny) && (!x || look_up_extreme(y, x, count, tiny));
 }
 
 #endif

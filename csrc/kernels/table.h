@@ -42,8 +42,9 @@ typedef struct {
     ho_pair_kernel finish_logaddexp;
     /* y[i] = results[x[i]], for 16-bit results with two readable bytes before them. */
     void (*look_up)(const char *results, const uint16_t *x, uint16_t *y, int64_t count);
-    /* Whether a bfloat16 value is not finite, or has a magnitude whose bits are at most `tiny`. */
-    bool (*any_extreme)(const uint16_t *x, int64_t count, int tiny);
+    /* Whether a bfloat16 y[i] is not finite, or has a magnitude whose bits are at most `tiny`.
+     * Unless x is NULL, it counts only where x[i] is finite and not zero. */
+    bool (*any_extreme)(const uint16_t *y, const uint16_t *x, int64_t count, int tiny);
     /* On aligned bfloat16 rows of `length`, `stride` bytes apart. The first adds each row's product
      * with the vector to its total; the second adds each row, times its weight, to the sums. */
     void (*dot_rows)(const char *matrix, int64_t stride, int64_t rows, const char *vector,

@@ -30,7 +30,7 @@ static void set_entry(ho_function_table *table, uint32_t argument, double value)
 
 /* A run of infinities is float64 overflowing, not a run of poles. */
 static void finish_flags(ho_function_table *table) {
-    table->all_flags = 0;
+    table->all_flags = table->special_flags = 0;
     for (uint32_t i = 0; i < HO_TABLE_ENTRIES; i++) {
         const uint16_t *result = &table->results[i];
         if (table->flags[i] == HO_FP_DIVIDE && (i & MAGNITUDE) != 0 &&
@@ -38,6 +38,8 @@ static void finish_flags(ho_function_table *table) {
             table->flags[i] = HO_FP_OVERFLOW;
         }
         table->all_flags |= table->flags[i];
+        table->special_flags |=
+            (i & MAGNITUDE) == 0 || (i & MAGNITUDE) >= INFINITE ? table->flags[i] : 0;
     }
 }
 
@@ -60,8 +62,10 @@ ho_function_table *ho_table_from_values(const double *values) { return build(NUL
 
 /* Only a result that is tiny can have underflowed, and only one that is not finite can have another
  * flag. */
-static bool may_have_flags(const uint16_t *y, int64_t count, unsigned wanted) {
-    return ho_cpu()->any_extreme(y, count, wanted & HO_FP_UNDERFLOW ? MIN_NORMAL : -1);
+static bool may_have_flags(const ho_function_table *table, const uint16_t *x, const uint16_t *y,
+                           int64_t count, unsigned wanted) {
+    return ho_cpu()->any_extreme(y, wanted & table->special_flags ? NULL : x, count,
+                                 wanted & HO_FP_UNDERFLOW ? MIN_NORMAL : -1);
 }
 
 unsigned ho_table_kernel(char *const *data, int64_t count, const void *context) {
@@ -84,7 +88,8 @@ unsigned ho_table_kernel(char *const *data, int64_t count, const void *context) 
             x = memcpy(kept, x, (size_t)part * sizeof *x);
         }
         ho_cpu()->look_up((const char *)table + offsetof(ho_function_table, results), x, y, part);
-        if (flags != table->all_flags && may_have_flags(y, part, table->all_flags & ~flags)) {
+        if (flags != table->all_flags &&
+            may_have_flags(table, x, y, part, table->all_flags & ~flags)) {
             for (int64_t i = 0; i < part; i++) {
                 flags |= table->flags[((const volatile uint16_t *)x)[i]];
             }

@@ -11,6 +11,7 @@ typedef struct {
     unsigned all_flags; /* First, because a look-up reads the two bytes before a result. */
     uint16_t results[HO_TABLE_ENTRIES];
     uint8_t flags[HO_TABLE_ENTRIES]; /* HO_FP_* */
+    unsigned special_flags; /* those of zeros, infinities and NaNs, of which data is often full */
 } ho_function_table;
 
 /* Each rounds the function's float64 values once, and returns memory for free(), or NULL if there

@@ -2,6 +2,7 @@
  * takes one segment of one group, a panel at a time. No cut depends on the thread count. */
 #include "ops/reduce.h"
 
+#include <stdatomic.h>
 #include <stdlib.h>
 
 #include "ops/summarize.h"
@@ -27,6 +28,8 @@ typedef struct {
     int64_t group_size, groups_per_run, panel_length;
     int64_t segments, segment_length;
     ho_partial *partials; /* [segments][outputs], if there is more than one segment */
+    /* For the extreme of a single output: a segment with a NaN, after which none matters. */
+    atomic_int_fast64_t settled;
 } reduce_job;
 
 static int64_t innermost(const int64_t *values, const ho_array *array) {
@@ -136,9 +139,13 @@ static int64_t summarize_in_streams(const reduce_job *job, ho_box box, ho_partia
 }
 
 static unsigned reduce_task(void *context, int64_t task) {
-    const reduce_job *job = context;
+    reduce_job *job = context;
     const ho_reduce_plan *plan = job->plan;
     const int64_t group = task / job->segments, segment = task % job->segments;
+    if (segment > atomic_load_explicit(&job->settled, memory_order_relaxed)) {
+        job->partials[segment] = ho_empty_partial(plan->how.accumulation);
+        return 0;
+    }
     const int64_t within_run = group % job->groups_per_run * job->group_size;
     const int64_t start = segment * job->segment_length,
                   end = ho_min(start + job->segment_length, plan->length);
@@ -154,10 +161,15 @@ static unsigned reduce_task(void *context, int64_t task) {
         box.length = end - start;
         box.element += summarize_in_streams(job, box, &partials);
     }
-    for (; box.element < end; box.element += box.length) {
+    const bool can_settle = plan->outputs == 1 && !ho_uses_sum(plan->how.accumulation);
+    for (; box.element < end && !(can_settle && partials.key[0] >= HO_KEY_NAN);
+         box.element += box.length) {
         box.length = ho_min(ho_min(job->panel_length, end - box.element),
                             job->element_run - box.element % job->element_run);
         summarize_box(job, box, box.element == start, &partials);
+    }
+    if (can_settle && partials.key[0] >= HO_KEY_NAN) {
+        atomic_store_explicit(&job->settled, segment, memory_order_relaxed);
     }
     if (!job->partials) {
         ho_write_group(plan, box.output, &partials, box.count);
@@ -198,7 +210,7 @@ ho_outcome ho_cpu_reduce(const ho_reduce_plan *plan, bool (*interrupted)(void)) 
         write_empty_results(plan);
         return HO_DONE;
     }
-    reduce_job job = {.plan = plan};
+    reduce_job job = {.plan = plan, .settled = INT64_MAX};
     choose_panels(&job);
     choose_segments(&job);
     const int64_t partials = job.segments * plan->outputs;

@@ -37,7 +37,7 @@ static unsigned logaddexp_kernel(char *const *data, int64_t count, const void *r
         char *const block[] = {data[0] + 2 * start, data[1] + 2 * start,
                                in_place ? (char *)results : out, out};
         kernel(block[0], block[1], block[2], size);
-        if (in_place || cpu->any_extreme((const uint16_t *)out, size, 0x7f)) {
+        if (in_place || cpu->any_extreme((const uint16_t *)out, NULL, size, 0x7f)) {
             flags |= cpu->finish_logaddexp(block, size);
         }
     }

@@ -239,8 +239,9 @@ static void try_look_up(int tiny, int unused) {
     }
     const int count = any_length();
     const uint16_t *x = aligned_array(HO_BF16, count, 2);
-    KERNEL(look_up)((const char *)results + 2, x, aligned_array(HO_BF16, count, 2), count);
-    digest_word(KERNEL(any_extreme)(x, count, tiny ? 0x80 : -1));
+    uint16_t *y = aligned_array(HO_BF16, count, 2);
+    KERNEL(look_up)((const char *)results + 2, x, y, count);
+    digest_word(KERNEL(any_extreme)(x, draw_below(2) ? y : NULL, count, tiny ? 0x80 : -1));
 }
 
 static void try_products(int dots, int unused) {
