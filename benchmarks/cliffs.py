@@ -61,7 +61,7 @@ def other_dtypes() -> list[Row]:
 
 
 def softmax_cliffs(name: str) -> list[Row]:
-    cases = {f"rows of {last}": (Operand(rows_of(last)), 1) for last in (3, 50, 64)}
+    cases = {f"rows of {last}": (Operand(rows_of(last)), 1) for last in (3, 50, 64, 50257)}
     cases["axis 0"] = Operand(square), 0
     cases["-inf"] = Operand(square, fill="infinite"), 1
     cases |= {dtype: (Operand(square, dtype), 1) for dtype in ("float16", "float32")}

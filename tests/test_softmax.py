@@ -67,6 +67,12 @@ def test_rows_and_columns(backend, name, dtype):
             check(backend, name, x, 1)
 
 
+@each_softmax
+@pytest.mark.parametrize("length", [50_257, 270_000])
+def test_long_rows(cpu_target, name, length):
+    check(halfops, name, normal((2, length), BFLOAT16, scale=3))
+
+
 @each_dtype
 @each_softmax
 def test_a_row_is_not_affected_by_those_computed_with_it(backend, name, dtype):

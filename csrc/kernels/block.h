@@ -70,6 +70,8 @@ typedef struct {
     int64_t steps;
     int count;
     bool joined;
+    /* Room for a float for each element, or NULL to have softmax compute its exponentials twice. */
+    float *kept;
 } ho_strips;
 
 #if defined(HO_LANES)

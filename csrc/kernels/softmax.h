@@ -9,9 +9,6 @@
 #include "kernels/pair_arithmetic.h"
 
 enum { STRIP_VECTORS = HO_STRIP_WIDTH / HO_LANES, STRIP_PAIRS = STRIP_VECTORS / 2 };
-/* Strips of up to this many steps in all keep their exponentials; longer ones compute them twice.
- */
-enum { STRIP_KEPT = 256 };
 /* Steps that are summed in float32 before the sum moves to a double. */
 enum { STRIP_RUN = 64 };
 
@@ -43,6 +40,10 @@ HO_INLINE void strip_store(ho_format format, bool finite, char *step, const vf x
             vf_store_as(format, step + (int64_t)v * HO_LANES * ho_format_size(format), x[v]);
         }
     }
+}
+
+HO_INLINE float *strip_kept(ho_strips strips, int s, int64_t step, int v) {
+    return strips.kept + (s * strips.steps + step) * HO_STRIP_WIDTH + (int64_t)v * HO_LANES;
 }
 
 /* Gives each lane of strip s the value of its row. */
@@ -113,8 +114,7 @@ HO_INLINE void strip_flush(double *totals, bool joined, int s, vf lanes[STRIP_VE
 
 /* For the logarithm, terms of exactly 1 are counted apart, so that log1p sees the small ones whole.
  * This pass has time to fetch the output, and what is likely to be the next input. */
-HO_INLINE void strip_sums(ho_format format, bool log, ho_strips strips, int s, strip_rows *rows,
-                          vf kept[STRIP_KEPT][STRIP_VECTORS]) {
+HO_INLINE void strip_sums(ho_format format, bool log, ho_strips strips, int s, strip_rows *rows) {
     const int64_t step_bytes = (int64_t)HO_STRIP_WIDTH * ho_format_size(format);
     const char *x = strips.x + s * strips.x_stride, *out = strips.out + s * strips.out_stride;
     vf maxima[STRIP_VECTORS];
@@ -138,8 +138,8 @@ HO_INLINE void strip_sums(ho_format format, bool log, ho_strips strips, int s, s
                     const vf one = vf_select(vf_eq(term, vf_set(1)), term, vf_set(0));
                     count[v] = vf_add(count[v], one);
                     term = vf_sub(term, one);
-                } else {
-                    kept[(size_t)(s * strips.steps + step) % STRIP_KEPT][v] = term;
+                } else if (strips.kept) {
+                    vf_store(strip_kept(strips, s, step, v), term);
                 }
                 sum[v] = vf_add(sum[v], term);
             }
@@ -172,7 +172,7 @@ HO_INLINE bool strip_factors(bool log, int count, strip_rows *rows) {
 
 /* With `finite`, nothing in the strip is NaN and no row is all -inf. */
 HO_INLINE void strip_write(ho_format format, bool log, bool finite, ho_strips strips, int s,
-                           const strip_rows *rows, vf (*kept)[STRIP_VECTORS]) {
+                           const strip_rows *rows) {
     const int64_t step_bytes = (int64_t)HO_STRIP_WIDTH * ho_format_size(format);
     const char *from = strips.x + s * strips.x_stride;
     char *to = strips.out + s * strips.out_stride;
@@ -185,7 +185,7 @@ HO_INLINE void strip_write(ho_format format, bool log, bool finite, ho_strips st
             const vf x = strip_load(format, from + step * step_bytes, v),
                      shifted = vf_sub(x, maxima[v]);
             results[v] = log ? vf_sub(shifted, factors[v])
-                             : vf_mul(finite ? kept[s * strips.steps + step][v]
+                             : vf_mul(finite ? vf_load(strip_kept(strips, s, step, v))
                                              : vf_exp_nonpositive(shifted),
                                       factors[v]);
             if (!finite) {
@@ -201,19 +201,18 @@ HO_INLINE void softmax_strips(ho_format format, bool log, ho_strips strips) {
     const int count = strips.joined ? strips.count : HO_STRIP_WIDTH;
     strip_rows rows;
     rows.sums[0] = rows.ones[0] = 0;
-    vf kept[STRIP_KEPT][STRIP_VECTORS];
     for (int s = 0; s < strips.count; s++) {
         strip_maxima(format, strips, s, rows.maxima);
     }
     for (int s = 0; s < strips.count; s++) {
-        strip_sums(format, log, strips, s, &rows, kept);
+        strip_sums(format, log, strips, s, &rows);
     }
     const bool finite = strip_factors(log, count, &rows);
     for (int s = 0; s < strips.count; s++) {
-        if (finite && (log || strips.count * strips.steps <= STRIP_KEPT)) {
-            strip_write(format, log, true, strips, s, &rows, kept);
+        if (finite && (log || strips.kept)) {
+            strip_write(format, log, true, strips, s, &rows);
         } else {
-            strip_write(format, log, false, strips, s, &rows, NULL);
+            strip_write(format, log, false, strips, s, &rows);
         }
     }
 }

@@ -7,6 +7,8 @@
 
 /* In elements: a task, and the short rows that go to the kernel together. */
 enum { TASK = 1 << 13, BATCH = 2048 };
+/* The exponentials that are kept on the stack, and at most: those of a large vocabulary. */
+enum { STACK_KEPT = 1 << 13, MOST_KEPT = 1 << 18 };
 enum { MASK_BLOCK = 1024, STACK_BYTES = 1 << 16, OUT_OF_MEMORY = 1 };
 
 void ho_plan_softmax(ho_softmax_plan *plan, bool log, const ho_array arrays[HO_SOFTMAX_OPERANDS],
@@ -140,18 +142,19 @@ HO_INLINE void pad_step(ho_format format, char *step) {
 
 /* Each of these does up to `count` rows from `row`, and returns how many. */
 
-static int64_t run_in_place(const softmax_job *job, int64_t row, int64_t count) {
+static int64_t run_in_place(const softmax_job *job, int64_t row, int64_t count, float *kept) {
     const ho_softmax_plan *plan = job->plan;
     const ho_array *x = &plan->starts[HO_SOFTMAX_X], *out = &plan->starts[HO_SOFTMAX_OUT];
     const int last = x->ndim - 1;
     count = ho_min(count, x->shape[last] - row % x->shape[last]);
     ho_cpu()->softmax[plan->log][x->format](
         &(ho_strips){x->data + ho_offset(x, row), out->data + ho_offset(out, row), x->strides[last],
-                     out->strides[last], job->steps, (int)count, true});
+                     out->strides[last], job->steps, (int)count, true, kept});
     return count;
 }
 
-static int64_t run_in_buffer(const softmax_job *job, int64_t row, int64_t count, char *buffer) {
+static int64_t run_in_buffer(const softmax_job *job, int64_t row, int64_t count, float *kept,
+                             char *buffer) {
     const ho_softmax_plan *plan = job->plan;
     const ho_format format = plan->starts[HO_SOFTMAX_X].format;
     const int64_t size = ho_format_size(format), elements = job->steps * HO_STRIP_WIDTH;
@@ -167,13 +170,14 @@ static int64_t run_in_buffer(const softmax_job *job, int64_t row, int64_t count,
     ho_load_softmax_tile(plan, tile);
     ho_cpu()->softmax[plan->log][format](&(ho_strips){buffer, buffer, stride, stride, job->steps,
                                                       job->by_columns ? 1 : (int)count,
-                                                      !job->by_columns});
+                                                      !job->by_columns, kept});
     ho_store_softmax_tile(plan, tile);
     return count;
 }
 
 static unsigned softmax_task(void *context, int64_t task) {
-    _Static_assert(BATCH * sizeof(float) <= STACK_BYTES, "only a single strip may need the heap");
+    _Static_assert(BATCH * sizeof(float) <= STACK_BYTES && (int)BATCH <= STACK_KEPT,
+                   "only a single strip may need the heap");
     const softmax_job *job = context;
     const int64_t bytes =
         job->steps * HO_STRIP_WIDTH * ho_format_size(job->plan->starts[HO_SOFTMAX_X].format);
@@ -182,11 +186,20 @@ static unsigned softmax_task(void *context, int64_t task) {
     if (!buffer) {
         return OUT_OF_MEMORY;
     }
+    _Alignas(64) float few_kept[STACK_KEPT];
+    const int64_t elements = job->steps * HO_STRIP_WIDTH;
+    float *kept = elements <= STACK_KEPT ? few_kept
+                  : elements <= MOST_KEPT && !job->plan->log
+                      ? malloc((size_t)elements * sizeof *kept)
+                      : NULL;
     const int64_t end = ho_min((task + 1) * job->task_rows, job->plan->rows);
     for (int64_t row = task * job->task_rows; row < end;) {
         const int64_t count = ho_min(job->batch_rows, end - row);
-        row +=
-            job->in_place ? run_in_place(job, row, count) : run_in_buffer(job, row, count, buffer);
+        row += job->in_place ? run_in_place(job, row, count, kept)
+                             : run_in_buffer(job, row, count, kept, buffer);
+    }
+    if (kept != few_kept) {
+        free(kept);
     }
     if (buffer != small) {
         free(buffer);

@@ -204,12 +204,14 @@ static void try_fold(int fold, int format) {
 
 static void try_softmax(int format, int log) {
     const int steps = 1 + (draw_below(30) ? (int)draw_below(4) : (int)draw_below(400));
+    static float kept[2 * 400 * HO_STRIP_WIDTH];
     const bool joined = draw_below(2);
     const int count = joined ? 1 + (int)draw_below(steps < 10 ? HO_STRIP_WIDTH : 2) : 1;
     const int pitch = steps * HO_STRIP_WIDTH + 1, stride = pitch * ho_format_size(format);
     char *x = array(format, count * pitch);
     char *out = draw_below(2) ? x : array(format, count * pitch);
-    KERNEL(softmax[log][format])(&(ho_strips){x, out, stride, stride, steps, count, joined});
+    KERNEL(softmax[log][format])(
+        &(ho_strips){x, out, stride, stride, steps, count, joined, draw_below(2) ? kept : NULL});
 }
 
 #define PAIR_ROW(name, types, ...) {#name, types},
