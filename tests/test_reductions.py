@@ -212,6 +212,15 @@ def test_other_sizes_after_a_run_of_tiny_values(backend, name, then):
         check(backend, name, x, 0)
 
 
+@pytest.mark.parametrize("name", ["std", "norm"])
+@pytest.mark.parametrize("first", [np.inf, np.nan, 3e37])
+@pytest.mark.parametrize("last", [-np.inf, np.nan, 3e37])
+def test_squares_with_unusual_values_at_both_ends(backend, name, first, last):
+    x = normal(backend.scaled(20_000, 2000), BFLOAT16)
+    x[1], x[-1] = first, last
+    check(backend, name, x)
+
+
 def test_large_results_that_fit(backend):
     assert backend.mean(full(2, 2.0**127, BFLOAT16)) == 2.0**127
     assert backend.norm(full(4, 2.0**70, BFLOAT16)) == 2.0**71

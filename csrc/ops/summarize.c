@@ -85,6 +85,17 @@ static float scale_for_squares(float largest) {
     return ldexpf(1, -(int)ho_max(ho_min(ilogbf(largest), 120), -120));
 }
 
+/* Whether every result is infinite or NaN, however the panel is scaled. Sums in double cannot
+ * overflow, and a sum of plain squares is NaN only if an element is. */
+static bool none_can_be_finite(const folds *f, bool fresh, const ho_partials *so_far) {
+    bool none = true;
+    for (int j = 0; none && j < f->panel->count; j++) {
+        none = (!fresh && !isfinite(so_far->sum[j])) ||
+               (f->how.accumulation == HO_SQUARE_SUM && isnan(f->first[j].value));
+    }
+    return none;
+}
+
 static void fold_squares(folds *f, bool fresh, const ho_partials *so_far) {
     const float least = 0x1p-80f;
     reset_centers_and_scales(f);
@@ -96,7 +107,7 @@ static void fold_squares(folds *f, bool fresh, const ho_partials *so_far) {
         f->scaled = true;
     }
     fold_squares_once(f);
-    if (all_within(f->first, f->panel->count, least)) {
+    if (all_within(f->first, f->panel->count, least) || none_can_be_finite(f, fresh, so_far)) {
         return;
     }
     fold(f, HO_FOLD_MAGNITUDE_KEY, f->second);
