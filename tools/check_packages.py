@@ -93,9 +93,10 @@ def main() -> None:
         path = [entry for entry in os.get_exec_path() if not shutil.which("nvcc", path=entry)]
         no_nvcc = {"PATH": os.pathsep.join(path), "CUDA_HOME": directory, "HALFOPS_CUDA": ""}
         install(sys.executable, f"git+{CHECKOUT.as_uri()}", cuda=False, **no_nvcc)
-        # CFLAGS replaces each interpreter's own flags, so one compiler cache serves them all.
+        # CFLAGS replaces each interpreter's own flags, so one compiler cache serves them all,
+        # and has the targets already from the linter's build.
         for python in sys.argv[1:]:
-            install(python, sdist, cuda=False, HALFOPS_CUDA="0", CFLAGS="-DNDEBUG")
+            install(python, sdist, cuda=False, HALFOPS_CUDA="0", CFLAGS="-Werror")
 
 
 if __name__ == "__main__":
