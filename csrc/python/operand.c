@@ -156,7 +156,7 @@ int ho_operand_set_dims(ho_operand *operand, int64_t ndim, const int64_t *shape,
             (strides ? steps && !multiply(strides[d], unit, &stride)
                      : !multiply(count, size, &stride)) ||
             !multiply(count, steps + 1, &count) || !multiply(stride, steps, &reach) ||
-            (span += ho_abs(reach)) > MAX_EXTENT) {
+            (span += ho_abs(reach)) > MAX_EXTENT || (!strides && count > MAX_EXTENT / 8)) {
             return ho_refuse(operand, PyExc_ValueError,
                              "has a negative length, or a shape or strides that overflow");
         }
