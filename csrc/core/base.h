@@ -53,7 +53,7 @@ enum { HO_STREAM_BYTES = 2048 };
 #if !defined(__CUDACC__)
 HO_INLINE void ho_stream_ahead(const void *at, int64_t bytes) {
     HO_UNROLL
-    for (int64_t line = 0; line < bytes; line += 64) {
+    for (int64_t line = 0; line < bytes; line += HO_LINE_BYTES) {
         HO_PREFETCH(at, HO_STREAM_BYTES + line);
     }
 }

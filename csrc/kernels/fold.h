@@ -98,7 +98,7 @@ HO_INLINE void fold_rounds(ho_fold fold, ho_format format, bool raw, vu *parts, 
                            int i, int end, int64_t ahead, vu center, vf scale) {
     const int64_t size = ho_format_size(format);
     for (; i + HO_ROW_PARTS <= end; i += HO_ROW_PARTS) {
-        for (int64_t line = 0; ahead && line < HO_ROW_PARTS * size; line += 64) {
+        for (int64_t line = 0; ahead && line < HO_ROW_PARTS * size; line += HO_LINE_BYTES) {
             HO_PREFETCH(row, i * size + line + ahead);
         }
         HO_UNROLL_VECTORS

@@ -37,18 +37,15 @@ static void look_up(const char *results, const uint16_t *x, uint16_t *y, int64_t
     }
 }
 
-/* Adding the smallest normal's bits makes infinities and NaNs negative. */
-HO_INLINE vu look_up_rotated(vu a) { return vh_add(halves_magnitude(a), vh_set(PAIR_MIN_NORMAL)); }
-
 HO_INLINE bool look_up_extreme(const uint16_t *y, const uint16_t *x, int64_t count, int tiny) {
     const int16_t bound = (int16_t)(tiny + PAIR_MIN_NORMAL + 1);
     vu least = vh_set(INT16_MAX);
     int64_t i = 0;
     for (; i + 2 * HO_LANES <= count; i += 2 * HO_LANES) {
-        vu size = look_up_rotated(vu_load(y + i));
+        vu size = halves_rotated(vu_load(y + i));
         if (x) {
             const vu ordinary =
-                vh_gt_signed(look_up_rotated(vu_load(x + i)), vh_set(PAIR_MIN_NORMAL));
+                vh_gt_signed(halves_rotated(vu_load(x + i)), vh_set(PAIR_MIN_NORMAL));
             size = halves_select(ordinary, size, vh_set(INT16_MAX));
         }
         least = vh_min_signed(least, size);

@@ -40,11 +40,10 @@ HO_INLINE unsigned pair_tiny_flags(vu a, vu b, vf even, vf odd) {
     return vu_any(halves_and_not(vu_and(tiny, ordinary), exact)) ? HO_FP_UNDERFLOW : 0;
 }
 
-/* Marks infinity, NaN, and all up to the smallest normal. The addition makes the first two
- * negative, so one comparison finds both ends. */
+/* Marks infinity, NaN, and all up to the smallest normal: one comparison finds both ends. */
 HO_INLINE vu pair_extreme(vu a) {
-    const vu shifted = vh_add(halves_magnitude(a), vh_set(PAIR_MIN_NORMAL));
-    return vh_gt_signed(vh_set(2 * PAIR_MIN_NORMAL + 1), shifted);
+    const vu rotated = halves_rotated(a);
+    return vh_gt_signed(vh_set(2 * PAIR_MIN_NORMAL + 1), rotated);
 }
 
 /* The sign bit of each half that is infinite or NaN, which the addition carries into. */

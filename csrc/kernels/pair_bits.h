@@ -14,6 +14,8 @@ HO_INLINE vu halves_select(vu mask, vu yes, vu no) {
 }
 
 HO_INLINE vu halves_magnitude(vu a) { return vu_and(a, vh_set(0x7fff)); }
+/* The magnitude plus the smallest normal's bits, which makes infinities and NaNs negative. */
+HO_INLINE vu halves_rotated(vu a) { return vh_add(halves_magnitude(a), vh_set(PAIR_MIN_NORMAL)); }
 HO_INLINE vu halves_larger_magnitude(vu a, vu b) {
     return vh_max_signed(halves_magnitude(a), halves_magnitude(b));
 }
