@@ -50,11 +50,11 @@ part_suite() {
     if "$PYTHON" -c 'import xdist' 2>/dev/null; then
         workers=(-p xdist.plugin -n auto --maxprocesses 8)
     fi
-    limited "${PYTEST[@]}" "${workers[@]}" -m cuda --durations 5 --ignore tests/test_cuda_exchange.py
+    limited "${PYTEST[@]}" "${workers[@]}" -m cuda --durations 5 --ignore tests/gpu/test_cuda_exchange.py
 }
 
 # In one process: these tests rely on having the GPU to themselves.
-part_exchange() { limited "${PYTEST[@]}" tests/test_cuda_exchange.py; }
+part_exchange() { limited "${PYTEST[@]}" tests/gpu/test_cuda_exchange.py; }
 
 part_exhaustive() { limited "$PYTHON" tests/exhaustive/gpu_pairs.py; }
 
@@ -67,7 +67,7 @@ part_sanitize() {
     scratch=$(mktemp -d)
     for tool in memcheck racecheck; do
         limited compute-sanitizer --tool "$tool" --error-exitcode 1 --print-limit 10 \
-            "${PYTEST[@]}" tests/test_cuda_kernels.py >"$scratch/$tool" 2>&1 &
+            "${PYTEST[@]}" tests/gpu/test_cuda_kernels.py >"$scratch/$tool" 2>&1 &
         jobs[$tool]=$!
     done
     for tool in memcheck racecheck; do

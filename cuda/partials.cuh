@@ -56,7 +56,7 @@ template <int U, int V, class Element> struct Batch {
         return best;
     }
 
-    /* The sums, as csrc/ops/summarize.c forms them. */
+    /* The sums, as csrc/cpu/summarize.c forms them. */
     template <ho_accumulation A, class Real> __device__ __forceinline__ ho_partial sums() const {
         ho_partial partial = ho_empty_partial(A);
         if constexpr (A == HO_SUM) {

@@ -70,6 +70,8 @@ HO_INLINE void ho_stream_ahead(const void *at, int64_t bytes) {
 
 /* NumPy's limit on the number of dimensions. */
 enum { HO_MAX_DIMS = 64 };
+/* The most arrays that one kernel works on together. */
+enum { HO_MAX_OPERANDS = 6 };
 
 /* Floating-point exceptions. The values are those of NumPy's NPY_FPE_* flags. */
 enum { HO_FP_DIVIDE = 1, HO_FP_OVERFLOW = 2, HO_FP_UNDERFLOW = 4, HO_FP_INVALID = 8 };

@@ -7,10 +7,10 @@
 
 #include "core/map.h"
 #include "gpu/driver_api.h"
-#include "ops/reduce.h"
-#include "ops/softmax.h"
-#include "ops/step.h"
-#include "ops/weighted_sum.h"
+#include "cpu/reduce.h"
+#include "cpu/rows.h"
+#include "cpu/step.h"
+#include "cpu/weighted_sum.h"
 
 #define HO_GPU_STREAM HO_CU_STREAM_LEGACY
 

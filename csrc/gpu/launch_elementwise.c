@@ -3,7 +3,7 @@
 
 #include <stdlib.h>
 
-#include "ops/walk.h"
+#include "cpu/walk.h"
 
 /* In each module the dense and the strided kernel for any formats come first. */
 enum { DENSE, STRIDED, FIRST_COMMON };

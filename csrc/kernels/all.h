@@ -8,13 +8,13 @@
 #include "kernels/fold.h"
 #include "kernels/gather.h"
 #include "kernels/logaddexp.h"
-#include "kernels/look_up.h"
-#include "kernels/pairs.h"
+#include "kernels/ufunc/look_up.h"
+#include "kernels/ufunc/pairs.h"
 #include "kernels/products.h"
 #include "kernels/rounded_cast.h"
 #include "kernels/softmax.h"
 #include "kernels/step.h"
-#include "kernels/totals.h"
+#include "kernels/ufunc/totals.h"
 
 const ho_kernels HO_TARGET_TABLE = {
     .name = HO_TARGET_NAME,

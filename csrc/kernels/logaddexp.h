@@ -3,7 +3,7 @@
 #define HALFOPS_KERNELS_LOGADDEXP_H
 
 #include "core/logaddexp.h"
-#include "kernels/pair_arithmetic.h"
+#include "kernels/ufunc/pair_arithmetic.h"
 #include "kernels/table.h"
 
 HO_COLD vf settle_logaddexp(ho_format format, vf a, vf b, vf result, uint32_t doubtful,

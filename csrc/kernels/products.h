@@ -2,7 +2,7 @@
 #ifndef HALFOPS_KERNELS_PRODUCTS_H
 #define HALFOPS_KERNELS_PRODUCTS_H
 
-#include "kernels/pair_arithmetic.h"
+#include "kernels/ufunc/pair_arithmetic.h"
 #include "kernels/table.h"
 
 /* A dot product has DOT_SUMS running sums, each of which takes a pair of elements at a step.

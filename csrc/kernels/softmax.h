@@ -6,7 +6,7 @@
 
 #include "core/elementary.h"
 #include "kernels/block.h"
-#include "kernels/pair_arithmetic.h"
+#include "kernels/ufunc/pair_arithmetic.h"
 
 enum { STRIP_VECTORS = HO_STRIP_WIDTH / HO_LANES, STRIP_PAIRS = STRIP_VECTORS / 2 };
 /* Steps that are summed in float32 before the sum moves to a double. */

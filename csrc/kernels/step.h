@@ -3,7 +3,7 @@
 #define HALFOPS_KERNELS_STEP_H
 
 #include "kernels/block.h"
-#include "kernels/pair_arithmetic.h"
+#include "kernels/ufunc/pair_arithmetic.h"
 
 /* The loop takes two vectors of elements in a turn. If every array is bfloat16, they are the even
  * and the odd elements, which need no shuffles. Otherwise one follows the other. */

@@ -5,7 +5,7 @@
 #include "core/classes.h"
 #include "core/formats.h"
 #include "kernels/block.h"
-#include "kernels/pair_list.h"
+#include "kernels/ufunc/pair_list.h"
 
 /* Contiguous arrays of any alignment. An output may be the same memory as an input. */
 typedef void (*ho_binary_kernel)(const void *a, const void *b, void *out, int64_t count);

@@ -1,5 +1,5 @@
 /* A stand-in for libcuda.so.1, for tests. Where a driver is lenient it is strict: all that touches
- * a device needs that device's context to be current. tests/cuda_driver.py controls it. */
+ * a device needs that device's context to be current. tests/support/cuda_driver.py controls it. */
 #include "allocations.h"
 #include "grid.h"
 #include "streams.h"

@@ -1,7 +1,7 @@
 """Checks two-argument bfloat16 ufuncs on all 2^32 pairs of operands.
 
 pairs_oracle.c computes every result in float64. A pair that it cannot decide, or on which it
-disagrees with halfops, goes to tests/pair_oracles.py, which has mpmath.
+disagrees with halfops, goes to tests/support/pair_oracles.py, which has mpmath.
 """
 
 import argparse
@@ -20,7 +20,7 @@ import halfops
 from halfops import _core
 
 HERE = Path(__file__).resolve().parent
-sys.path.insert(0, str(HERE.parent))
+sys.path.insert(0, str(HERE.parent / "support"))
 
 from oracles import as_float64, bf16_value  # noqa: E402
 from pair_oracles import NAMES, expected  # noqa: E402

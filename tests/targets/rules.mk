@@ -5,7 +5,7 @@
 TARGETS := build/targets
 NEON_CC ?= aarch64-linux-gnu-gcc
 TARGET_FLAGS := -std=c11 -O3 -ffp-contract=off -fno-math-errno -Wall -Wextra -Werror -Icsrc
-TARGET_INPUTS := $(wildcard csrc/core/*.h csrc/kernels/*.h csrc/simd/*.h tests/targets/*.h) \
+TARGET_INPUTS := $(wildcard csrc/core/*.h csrc/kernels/*.h csrc/kernels/*/*.h csrc/simd/*.h tests/targets/*.h) \
 	tests/targets/rules.mk
 HARNESS := tests/targets/kernels.c tests/targets/digest.c csrc/runtime/platform_cpu.c
 

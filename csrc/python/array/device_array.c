@@ -1,0 +1,319 @@
+/* halfops.cuda.DeviceArray: a C-contiguous array in a GPU's memory. */
+#include "python/call/call.h"
+
+#include <stdatomic.h>
+
+#include "python/array/dlpack.h"
+#include "python/array/dlpack_abi.h"
+
+typedef struct {
+    PyObject_VAR_HEAD /* ob_size is the number of dimensions */
+        char *data;
+    int64_t bytes;
+    int device;
+    ho_format format;
+    /* Another library has seen the memory, and may still be using it on any stream. */
+    atomic_bool shared;
+    int64_t shape[];
+} device_array;
+
+static PyTypeObject device_array_type;
+
+static int ndim_of(const device_array *self) { return (int)self->ob_base.ob_size; }
+
+PyObject *ho_new_device_array(int device, ho_format format, int ndim, const int64_t *shape) {
+    double bytes = ho_format_size(format);
+    for (int d = 0; d < ndim; d++) {
+        bytes *= (double)shape[d];
+    }
+    device_array *self =
+        bytes < 0x1p53 ? PyObject_NewVar(device_array, &device_array_type, ndim) : NULL;
+    if (!self) {
+        return PyErr_NoMemory();
+    }
+    self->bytes = (int64_t)bytes;
+    self->device = device;
+    self->format = format;
+    atomic_init(&self->shared, false);
+    for (int d = 0; d < ndim; d++) {
+        self->shape[d] = shape[d];
+    }
+    ho_gpu_call call;
+    Py_BEGIN_ALLOW_THREADS ho_gpu_begin(&call, device);
+    self->data = ho_gpu_allocate(&call, self->bytes);
+    ho_gpu_end(&call);
+    Py_END_ALLOW_THREADS if (call.failed) {
+        Py_DECREF(self);
+        ho_raise_gpu_error(&call);
+        return NULL;
+    }
+    return (PyObject *)self;
+}
+
+/* A failure here has nobody to tell: the process is forked, exiting, or has lost the device. */
+static void dealloc(PyObject *object) {
+    device_array *self = (device_array *)object;
+    if (self->data) {
+        ho_gpu_call call;
+        Py_BEGIN_ALLOW_THREADS ho_gpu_begin(&call, self->device);
+        if (self->shared) {
+            ho_gpu_wait_for_all(&call);
+        }
+        ho_gpu_free(&call, self->data, self->bytes);
+        ho_gpu_end(&call);
+        Py_END_ALLOW_THREADS
+    }
+    PyObject_Free(self);
+}
+
+int ho_import_device_array(ho_operand *operand, PyObject *object) {
+    if (!Py_IS_TYPE(object, &device_array_type)) {
+        return 0;
+    }
+    const device_array *self = (device_array *)object;
+    operand->owner = Py_NewRef(object);
+    operand->array.data = self->data;
+    operand->array.format = self->format;
+    operand->device = self->device;
+    operand->writable = true;
+    return ho_operand_set_dims(operand, ndim_of(self), self->shape, NULL, 1) < 0 ? -1 : 1;
+}
+
+/* Copies between the array and a C-contiguous NumPy array like it. */
+static int copy(device_array *self, PyObject *host, bool to_device) {
+    ho_gpu_call call;
+    char *data = PyArray_BYTES((PyArrayObject *)host);
+    Py_BEGIN_ALLOW_THREADS ho_gpu_begin(&call, self->device);
+    if (to_device) {
+        ho_gpu_upload(&call, self->data, data, self->bytes);
+    } else {
+        if (self->shared) {
+            ho_gpu_wait_for_all(&call);
+        }
+        ho_gpu_download(&call, data, self->data, self->bytes);
+    }
+    ho_gpu_end(&call);
+    Py_END_ALLOW_THREADS return call.failed ? ho_raise_gpu_error(&call) : 0;
+}
+
+static PyObject *to_numpy(PyObject *object, PyObject *Py_UNUSED(ignored)) {
+    device_array *self = (device_array *)object;
+    PyObject *host = PyArray_Empty(ndim_of(self), (const npy_intp *)self->shape,
+                                   ho_format_descr(self->format), 0);
+    if (host && copy(self, host, false) < 0) {
+        Py_CLEAR(host);
+    }
+    return host;
+}
+
+static PyObject *item(PyObject *object, PyObject *Py_UNUSED(ignored)) {
+    const device_array *self = (device_array *)object;
+    const int64_t size = ho_count(ndim_of(self), self->shape);
+    if (size != 1) {
+        return PyErr_Format(PyExc_ValueError,
+                            "the array has %lld elements; only one with a single element converts "
+                            "to a Python scalar",
+                            (long long)size);
+    }
+    PyObject *host = to_numpy(object, NULL);
+    PyObject *value = host ? PyObject_CallMethod(host, "item", NULL) : NULL;
+    Py_XDECREF(host);
+    return value;
+}
+
+static PyObject *convert_item(PyObject *self, PyObject *(*convert)(PyObject *)) {
+    PyObject *value = item(self, NULL);
+    if (value) {
+        Py_SETREF(value, convert(value));
+    }
+    return value;
+}
+
+static PyObject *as_float(PyObject *self) { return convert_item(self, PyNumber_Float); }
+static PyObject *as_int(PyObject *self) { return convert_item(self, PyNumber_Long); }
+
+static int as_bool(PyObject *self) {
+    PyObject *value = item(self, NULL);
+    const int truth = value ? PyObject_IsTrue(value) : -1;
+    Py_XDECREF(value);
+    return truth;
+}
+
+static PyObject *refuse_array(PyObject *Py_UNUSED(self), PyObject *Py_UNUSED(args),
+                              PyObject *Py_UNUSED(kwargs)) {
+    return PyErr_Format(PyExc_TypeError,
+                        "a DeviceArray is in GPU memory; call .to_numpy() to copy it to the host");
+}
+
+/* DLPack's streams: None and 1 are halfops' own, -1 asks for no ordering, and 0 is forbidden. */
+static int order_consumer(const device_array *self, PyObject *stream) {
+    void *handle = stream == Py_None      ? HO_GPU_STREAM
+                   : PyLong_Check(stream) ? PyLong_AsVoidPtr(stream)
+                                          : NULL;
+    if (!handle || (intptr_t)handle < -1) {
+        PyErr_Clear();
+        PyErr_Format(PyExc_ValueError, "stream is %R; it must be None, -1 or a positive int",
+                     stream);
+        return -1;
+    }
+    if (handle == HO_GPU_STREAM || (intptr_t)handle == -1) {
+        return 0;
+    }
+    ho_gpu_call call;
+    Py_BEGIN_ALLOW_THREADS ho_gpu_begin(&call, self->device);
+    ho_gpu_order(&call, HO_GPU_STREAM, handle);
+    ho_gpu_end(&call);
+    Py_END_ALLOW_THREADS return call.failed ? ho_raise_gpu_error(&call) : 0;
+}
+
+static PyObject *dlpack(PyObject *object, PyObject *args, PyObject *kwargs) {
+    device_array *self = (device_array *)object;
+    ho_operand operand;
+    PyObject *stream;
+    ho_operand_init(&operand, "self", -1);
+    PyObject *capsule = ho_import_device_array(&operand, object) < 0
+                            ? NULL
+                            : ho_export_dlpack(&operand, args, kwargs, &stream);
+    ho_operand_release(&operand);
+    if (capsule && order_consumer(self, stream) < 0) {
+        Py_CLEAR(capsule);
+    }
+    self->shared = true;
+    return capsule;
+}
+
+static PyObject *dlpack_device(PyObject *self, PyObject *Py_UNUSED(ignored)) {
+    return Py_BuildValue("ii", HO_DL_CUDA, ((device_array *)self)->device);
+}
+
+static PyObject *get_shape(PyObject *object, void *Py_UNUSED(closure)) {
+    const device_array *self = (device_array *)object;
+    return ho_shape_tuple(ndim_of(self), self->shape);
+}
+
+static PyObject *get_size(PyObject *object, void *Py_UNUSED(closure)) {
+    const device_array *self = (device_array *)object;
+    return PyLong_FromLongLong(ho_count(ndim_of(self), self->shape));
+}
+
+static PyObject *get_ndim(PyObject *self, void *Py_UNUSED(closure)) {
+    return PyLong_FromLong(ndim_of((device_array *)self));
+}
+
+static PyObject *get_dtype(PyObject *self, void *Py_UNUSED(closure)) {
+    return (PyObject *)ho_format_descr(((device_array *)self)->format);
+}
+
+static PyObject *get_device(PyObject *self, void *Py_UNUSED(closure)) {
+    return PyUnicode_FromFormat("cuda:%d", ((device_array *)self)->device);
+}
+
+static PyObject *get_interface(PyObject *object, void *Py_UNUSED(closure)) {
+    device_array *self = (device_array *)object;
+    self->shared = true;
+    return Py_BuildValue("{sisNsss(NO)sOsi}", "version", 3, "shape", get_shape(object, NULL),
+                         "typestr", ho_typestr(self->format), "data",
+                         PyLong_FromVoidPtr(self->data), Py_False, "strides", Py_None, "stream", 1);
+}
+
+static PyObject *repr(PyObject *object) {
+    const device_array *self = (device_array *)object;
+    PyObject *shape = get_shape(object, NULL);
+    PyObject *text = shape
+                         ? PyUnicode_FromFormat("DeviceArray(shape=%R, dtype=%s, device='cuda:%d')",
+                                                shape, ho_format_name(self->format), self->device)
+                         : NULL;
+    Py_XDECREF(shape);
+    return text;
+}
+
+static PyMethodDef array_methods[] = {
+    {"to_numpy", to_numpy, METH_NOARGS,
+     "Copy the array to the host, after the work that is queued on it."},
+    {"item", item, METH_NOARGS, "Return the array's only element as a Python scalar."},
+    {"__array__", (PyCFunction)(void (*)(void))refuse_array, METH_VARARGS | METH_KEYWORDS, NULL},
+    {"__dlpack__", (PyCFunction)(void (*)(void))dlpack, METH_VARARGS | METH_KEYWORDS, NULL},
+    {"__dlpack_device__", dlpack_device, METH_NOARGS, NULL},
+    {NULL, NULL, 0, NULL},
+};
+
+static PyGetSetDef array_attributes[] = {
+    {.name = "shape", .get = get_shape},
+    {.name = "size", .get = get_size},
+    {.name = "ndim", .get = get_ndim},
+    {.name = "dtype", .get = get_dtype},
+    {.name = "device", .get = get_device},
+    {.name = "__cuda_array_interface__", .get = get_interface},
+    {.name = NULL},
+};
+
+static PyNumberMethods number_methods = {
+    .nb_float = as_float, .nb_int = as_int, .nb_bool = as_bool};
+
+static PyTypeObject device_array_type = {
+    .ob_base = PyVarObject_HEAD_INIT(NULL, 0).tp_name = "halfops.cuda.DeviceArray",
+    .tp_doc = "A C-contiguous array in a GPU's memory, from halfops.cuda.to_device or a halfops "
+              "function.",
+    .tp_basicsize = sizeof(device_array),
+    .tp_itemsize = sizeof(int64_t),
+    .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION,
+    .tp_dealloc = dealloc,
+    .tp_repr = repr,
+    .tp_as_number = &number_methods,
+    .tp_methods = array_methods,
+    .tp_getset = array_attributes,
+};
+
+static PyObject *upload(const ho_array *array, int device) {
+    PyObject *view = ho_numpy_view(array, false);
+    PyObject *dense = view
+                          ? PyArray_FromArray((PyArrayObject *)view, ho_format_descr(array->format),
+                                              NPY_ARRAY_C_CONTIGUOUS)
+                          : NULL;
+    PyObject *result =
+        dense ? ho_new_device_array(device, array->format, array->ndim, array->shape) : NULL;
+    if (result && copy((device_array *)result, dense, true) < 0) {
+        Py_CLEAR(result);
+    }
+    Py_XDECREF(dense);
+    Py_XDECREF(view);
+    return result;
+}
+
+static PyObject *to_device(PyObject *Py_UNUSED(module), PyObject *args) {
+    PyObject *x, *name, *result = NULL;
+    int device;
+    if (!PyArg_ParseTuple(args, "OO", &x, &name) || ho_parse_device(name, &device) < 0) {
+        return NULL;
+    }
+    if (device == HO_HOST) {
+        return PyErr_Format(PyExc_ValueError, "device is %R; it must be 'cuda' or 'cuda:N'", name);
+    }
+    ho_operand operand;
+    ho_operand_init(&operand, "x", -1);
+    if (ho_operand_import(&operand, x) == 0 && ho_operand_require(&operand, HO_ANY_FORMAT) == 0) {
+        if (operand.device == HO_HOST) {
+            result = upload(&operand.array, (int)ho_max(device, 0));
+        } else if (Py_IS_TYPE(x, &device_array_type) &&
+                   (device == HO_ANY_GPU || device == operand.device)) {
+            result = Py_NewRef(x);
+        } else {
+            ho_refuse(&operand, PyExc_ValueError,
+                      "is on a GPU already, where halfops functions take it as it is; to_device "
+                      "takes a host array");
+        }
+    }
+    ho_operand_release(&operand);
+    return result;
+}
+
+static PyMethodDef methods[] = {
+    {"to_device", to_device, METH_VARARGS, NULL},
+    {NULL, NULL, 0, NULL},
+};
+
+int ho_init_device_array(PyObject *module) {
+    return PyModule_AddType(module, &device_array_type) < 0
+               ? -1
+               : PyModule_AddFunctions(module, methods);
+}

@@ -1,0 +1,331 @@
+/* DLPack, in and out. */
+#include "python/array/dlpack.h"
+
+#include "python/array/dlpack_abi.h"
+
+static const uint8_t codes[HO_ABSENT] = {
+    [HO_BF16] = HO_DL_BFLOAT, [HO_F16] = HO_DL_FLOAT, [HO_F32] = HO_DL_FLOAT,
+    [HO_F64] = HO_DL_FLOAT,   [HO_BOOL] = HO_DL_BOOL, [HO_I16] = HO_DL_INT,
+    [HO_I64] = HO_DL_INT,
+};
+
+static const char LEGACY[] = "dltensor", VERSIONED[] = "dltensor_versioned";
+
+static PyObject *exchange_name, *dlpack_name, *device_name, *is_neg_name;
+
+/* A capsule that still has one of these names owns its tensor. A consumer renames it. */
+static void destroy_capsule(PyObject *capsule) {
+    PyObject *type, *value, *traceback;
+    PyErr_Fetch(&type, &value, &traceback);
+    if (PyCapsule_IsValid(capsule, VERSIONED)) {
+        ho_dl_versioned *managed = PyCapsule_GetPointer(capsule, VERSIONED);
+        if (managed->deleter) {
+            managed->deleter(managed);
+        }
+    } else if (PyCapsule_IsValid(capsule, LEGACY)) {
+        ho_dl_legacy *managed = PyCapsule_GetPointer(capsule, LEGACY);
+        if (managed->deleter) {
+            managed->deleter(managed);
+        }
+    }
+    PyErr_Restore(type, value, traceback);
+}
+
+static void describe_dtype(ho_operand *operand, const ho_dl_tensor *tensor) {
+    for (int format = 0; format < HO_ABSENT; format++) {
+        if (tensor->lanes == 1 && tensor->code == codes[format] &&
+            tensor->bits == 8 * ho_format_size((ho_format)format)) {
+            operand->array.format = (ho_format)format;
+            return;
+        }
+    }
+    static const char *const kinds[] = {"int",    "uint",    "float", "handle",
+                                        "bfloat", "complex", "bool"};
+    if (tensor->code < HO_COUNT_OF(kinds) && tensor->lanes == 1) {
+        PyOS_snprintf(operand->dtype, sizeof operand->dtype, "%s%d", kinds[tensor->code],
+                      tensor->bits);
+    } else {
+        PyOS_snprintf(operand->dtype, sizeof operand->dtype, "code %d, %dx%d bits", tensor->code,
+                      tensor->lanes, tensor->bits);
+    }
+}
+
+static bool is_cuda(long device_type) {
+    return device_type == HO_DL_CUDA || device_type == HO_DL_CUDA_MANAGED;
+}
+
+static int read_tensor(ho_operand *operand, const ho_dl_tensor *tensor) {
+    if (is_cuda(tensor->device_type) && tensor->device_id >= 0) {
+        operand->device = tensor->device_id;
+    } else if (tensor->device_type != HO_DL_CPU && tensor->device_type != HO_DL_CUDA_HOST) {
+        return ho_refuse(operand, PyExc_ValueError,
+                         "is on DLPack device (%d, %d); it must be in host or CUDA memory",
+                         tensor->device_type, tensor->device_id);
+    }
+    describe_dtype(operand, tensor);
+    if (tensor->byte_offset >> 60) {
+        return ho_refuse(operand, PyExc_ValueError, "has a byte offset that overflows");
+    }
+    operand->array.data = tensor->data ? (char *)tensor->data + tensor->byte_offset : NULL;
+    return ho_operand_set_dims(operand, tensor->ndim, tensor->shape, tensor->strides,
+                               ho_format_size(operand->array.format));
+}
+
+static int read_versioned(ho_operand *operand, const ho_dl_versioned *managed) {
+    if (managed->version.major != 1) {
+        return ho_refuse(operand, PyExc_BufferError,
+                         "uses DLPack version %u; halfops reads version 1", managed->version.major);
+    }
+    operand->writable = !(managed->flags & (HO_DL_READ_ONLY | HO_DL_COPIED));
+    return read_tensor(operand, &managed->tensor);
+}
+
+/* Takes over the capsule's tensor. A legacy one cannot say whether it may be written, so, as in
+ * NumPy, it may not. */
+static int consume(ho_operand *operand, PyObject *capsule) {
+    const bool versioned = PyCapsule_IsValid(capsule, VERSIONED);
+    if (!versioned && !PyCapsule_IsValid(capsule, LEGACY)) {
+        return ho_refuse(
+            operand, PyExc_TypeError,
+            "has a __dlpack__ that returned %R; it must return an unused DLPack capsule", capsule);
+    }
+    const char *name = versioned ? VERSIONED : LEGACY;
+    void *managed = PyCapsule_GetPointer(capsule, name);
+    if (!(operand->owner = PyCapsule_New(managed, name, destroy_capsule))) {
+        return -1;
+    }
+    PyCapsule_SetName(capsule, versioned ? "used_dltensor_versioned" : "used_dltensor");
+    return versioned ? read_versioned(operand, managed)
+                     : read_tensor(operand, &((ho_dl_legacy *)managed)->tensor);
+}
+
+/* Threads that are handed one capsule must not both find it unused. */
+static int consume_alone(ho_operand *operand, PyObject *capsule) {
+#if defined(Py_GIL_DISABLED)
+    int status;
+    Py_BEGIN_CRITICAL_SECTION(capsule);
+    status = consume(operand, capsule);
+    Py_END_CRITICAL_SECTION();
+    return status;
+#else
+    return consume(operand, capsule);
+#endif
+}
+
+/* The C interface costs a fraction of a call to __dlpack__, and names the producer's stream. */
+static int import_by_exchange(ho_operand *operand, PyObject *object) {
+    PyObject *capsule = ho_optional_attribute((PyObject *)Py_TYPE(object), exchange_name);
+    const ho_dl_exchange *exchange = capsule && PyCapsule_IsValid(capsule, "dlpack_exchange_api")
+                                         ? PyCapsule_GetPointer(capsule, "dlpack_exchange_api")
+                                         : NULL;
+    Py_XDECREF(capsule);
+    if (!exchange || exchange->version.major != 1) {
+        return PyErr_Occurred() ? -1 : 0;
+    }
+    ho_dl_versioned *managed;
+    if (exchange->from_object(object, &managed) < 0) {
+        /* __dlpack__ will fail too, with a better message. */
+        PyErr_Clear();
+        return 0;
+    }
+    if (!(operand->owner = PyCapsule_New(managed, VERSIONED, destroy_capsule))) {
+        managed->deleter(managed);
+        return -1;
+    }
+    if (read_versioned(operand, managed) < 0) {
+        return -1;
+    }
+    if (operand->device != HO_HOST) {
+        void *stream;
+        if (exchange->current_stream(HO_DL_CUDA, operand->device, &stream) < 0) {
+            return -1;
+        }
+        ho_operand_set_stream(operand, stream);
+    }
+    return 1;
+}
+
+/* Whether the producer says that it is on a GPU: 1, 0 or -1. */
+static int claims_cuda(ho_operand *operand, PyObject *object) {
+    PyObject *device = PyObject_CallMethodNoArgs(object, device_name);
+    if (!device) {
+        return -1;
+    }
+    const long type = PyTuple_Check(device) && PyTuple_GET_SIZE(device) == 2
+                          ? PyLong_AsLong(PyTuple_GET_ITEM(device, 0))
+                          : -1;
+    if (type < 0) {
+        PyErr_Clear();
+        ho_refuse(operand, PyExc_TypeError,
+                  "has a __dlpack_device__ that returned %R; it must return two ints", device);
+    }
+    Py_DECREF(device);
+    return type < 0 ? -1 : is_cuda(type);
+}
+
+/* Stream 1 is the legacy default stream, which the producer then makes wait for the data. */
+static PyObject *request_capsule(PyObject *method, bool on_gpu) {
+    PyObject *options = on_gpu ? Py_BuildValue("{s(ii)si}", "max_version", 1, 0, "stream", 1)
+                               : Py_BuildValue("{s(ii)}", "max_version", 1, 0);
+    PyObject *capsule = options ? PyObject_VectorcallDict(method, NULL, 0, options) : NULL;
+    if (options && !capsule && PyErr_ExceptionMatches(PyExc_TypeError)) {
+        PyErr_Clear();
+        if (PyDict_DelItemString(options, "max_version") == 0) {
+            capsule = PyObject_VectorcallDict(method, NULL, 0, options);
+        }
+    }
+    Py_XDECREF(options);
+    return capsule;
+}
+
+static int import_by_method(ho_operand *operand, PyObject *object) {
+    PyObject *method = ho_optional_attribute(object, dlpack_name);
+    if (!method) {
+        return PyErr_Occurred() ? -1 : 0;
+    }
+    const int on_gpu = claims_cuda(operand, object);
+    PyObject *capsule = on_gpu < 0 ? NULL : request_capsule(method, on_gpu);
+    const int status = capsule ? consume_alone(operand, capsule) : -1;
+    Py_XDECREF(capsule);
+    Py_DECREF(method);
+    if (status < 0) {
+        return -1;
+    }
+    /* JAX's arrays are immutable, whatever their capsules say. */
+    operand->writable = operand->writable && strncmp(Py_TYPE(object)->tp_name, "jax", 3) != 0;
+    if (operand->device != HO_HOST) {
+        operand->order = on_gpu ? HO_ORDER_READY : HO_ORDER_UNKNOWN;
+        ho_learn_stream(operand, object);
+    }
+    return 1;
+}
+
+/* PyTorch negates z.conj().imag by a flag, which DLPack drops. Such a view skips the real parts, so
+ * a dense array of several elements is spared the question. */
+static int refuse_if_negated(ho_operand *operand, PyObject *object) {
+    const ho_array *array = &operand->array;
+    if (ho_is_dense(array) && ho_count(array->ndim, array->shape) != 1) {
+        return 0;
+    }
+    PyObject *method = ho_optional_attribute(object, is_neg_name);
+    PyObject *answer = method ? PyObject_CallNoArgs(method) : NULL;
+    if (answer == Py_True) {
+        ho_refuse(operand, PyExc_ValueError,
+                  "has a pending negation, which DLPack would drop; pass its .resolve_neg()");
+    }
+    Py_XDECREF(answer);
+    Py_XDECREF(method);
+    return PyErr_Occurred() ? -1 : 0;
+}
+
+int ho_import_dlpack(ho_operand *operand, PyObject *object) {
+    int status = import_by_exchange(operand, object);
+    if (status == 0) {
+        status = import_by_method(operand, object);
+    }
+    return status > 0 && refuse_if_negated(operand, object) < 0 ? -1 : status;
+}
+
+typedef struct {
+    union {
+        ho_dl_legacy legacy;
+        ho_dl_versioned versioned;
+    } managed;
+    PyObject *owner;
+    int64_t dims[];
+} exported;
+
+/* A consumer may call this from any thread, and while the interpreter exits. */
+static void delete_export(exported *self) {
+    if (Py_IsInitialized()) {
+        const PyGILState_STATE state = PyGILState_Ensure();
+        Py_DECREF(self->owner);
+        PyGILState_Release(state);
+    }
+    free(self);
+}
+
+static void delete_legacy(ho_dl_legacy *managed) { delete_export(managed->manager); }
+static void delete_versioned(ho_dl_versioned *managed) { delete_export(managed->manager); }
+
+static PyObject *make_capsule(const ho_operand *operand, bool versioned) {
+    const ho_array *array = &operand->array;
+    const int size = ho_format_size(array->format);
+    exported *self = malloc(sizeof *self + 2 * (size_t)array->ndim * sizeof(int64_t));
+    if (!self) {
+        return PyErr_NoMemory();
+    }
+    self->owner = Py_NewRef(operand->owner);
+    for (int d = 0; d < array->ndim; d++) {
+        self->dims[d] = array->shape[d];
+        self->dims[array->ndim + d] = array->strides[d] / size;
+    }
+    const ho_dl_tensor tensor = {
+        .data = array->data,
+        .device_type = operand->device == HO_HOST ? HO_DL_CPU : HO_DL_CUDA,
+        .device_id = (int32_t)ho_max(operand->device, 0),
+        .ndim = array->ndim,
+        .code = codes[array->format],
+        .bits = (uint8_t)(8 * size),
+        .lanes = 1,
+        .shape = self->dims,
+        .strides = self->dims + array->ndim,
+    };
+    if (versioned) {
+        self->managed.versioned = (ho_dl_versioned){
+            {1, 0}, self, delete_versioned, operand->writable ? 0 : HO_DL_READ_ONLY, tensor};
+    } else {
+        self->managed.legacy = (ho_dl_legacy){tensor, self, delete_legacy};
+    }
+    PyObject *capsule =
+        PyCapsule_New(&self->managed, versioned ? VERSIONED : LEGACY, destroy_capsule);
+    if (!capsule) {
+        delete_export(self);
+    }
+    return capsule;
+}
+
+static const char *why_not_exportable(const ho_operand *operand, bool versioned) {
+    for (int d = 0; d < operand->array.ndim; d++) {
+        if (operand->array.strides[d] % ho_format_size(operand->array.format)) {
+            return "its strides are not whole elements";
+        }
+    }
+    if (operand->array.swapped) {
+        return "it is byte-swapped";
+    }
+    return !operand->writable && !versioned ? "it is read-only, which only DLPack 1.0 can say"
+                                            : NULL;
+}
+
+PyObject *ho_export_dlpack(ho_operand *operand, PyObject *args, PyObject *kwargs,
+                           PyObject **stream) {
+    static char *keywords[] = {"stream", "max_version", "dl_device", "copy", NULL};
+    PyObject *version = Py_None, *device = Py_None;
+    int copy = 0, major = 0, minor = 0;
+    const int own_type = operand->device == HO_HOST ? HO_DL_CPU : HO_DL_CUDA,
+              own_id = (int)ho_max(operand->device, 0);
+    int type = own_type, id = own_id;
+    *stream = Py_None;
+    if (!PyArg_ParseTupleAndKeywords(args, kwargs, "|$OOOp:__dlpack__", keywords, stream, &version,
+                                     &device, &copy) ||
+        (version != Py_None &&
+         !PyArg_Parse(version, "(ii);max_version must be None or two ints", &major, &minor)) ||
+        (device != Py_None &&
+         !PyArg_Parse(device, "(ii);dl_device must be None or two ints", &type, &id))) {
+        return NULL;
+    }
+    const char *reason = copy || type != own_type || id != own_id
+                             ? "halfops shares memory where it is, and makes no copy"
+                             : why_not_exportable(operand, major >= 1);
+    return reason ? PyErr_Format(PyExc_BufferError, "cannot export the array: %s", reason)
+                  : make_capsule(operand, major >= 1);
+}
+
+int ho_init_dlpack(PyObject *Py_UNUSED(module)) {
+    exchange_name = PyUnicode_InternFromString("__dlpack_c_exchange_api__");
+    dlpack_name = PyUnicode_InternFromString("__dlpack__");
+    device_name = PyUnicode_InternFromString("__dlpack_device__");
+    is_neg_name = PyUnicode_InternFromString("is_neg");
+    return exchange_name && dlpack_name && device_name && is_neg_name ? 0 : -1;
+}

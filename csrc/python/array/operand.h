@@ -1,0 +1,88 @@
+/* An array argument of a halfops function, wherever it came from. */
+#ifndef HALFOPS_PYTHON_ARRAY_OPERAND_H
+#define HALFOPS_PYTHON_ARRAY_OPERAND_H
+
+#include "python/module.h"
+
+#include "plan/array.h"
+
+/* Beside CUDA's ordinals. An array with no elements may not say which GPU it is on. */
+enum { HO_HOST = -1, HO_ANY_GPU = -2 };
+
+/* How work on a device array is ordered with its owner's. */
+typedef enum {
+    HO_ORDER_OURS,   /* The owner works on halfops' stream. */
+    HO_ORDER_STREAM, /* The owner works on `stream`. */
+    HO_ORDER_READY,  /* The data is ready on halfops' stream, but the owner's next work could be
+                        anywhere. */
+    HO_ORDER_UNKNOWN /* So could its earlier work. */
+} ho_order;
+
+/* Points into itself: do not copy. */
+typedef struct {
+    ho_array array; /* Its format is HO_ABSENT if halfops has none for the dtype. */
+    char label[40]; /* for messages, such as "grad[3]"; filled in by ho_label */
+    const char *name;
+    Py_ssize_t position; /* in a list, or -1 */
+    char dtype[24];      /* the dtype's name, where the format is HO_ABSENT */
+    int device;
+    bool writable;
+    int64_t dense_bytes; /* 0 unless the elements lie one after another, in C order */
+    ho_order order;
+    void *stream;
+    PyObject *owner; /* keeps the memory alive */
+    int64_t *allocated_dims, small_dims[8];
+} ho_operand;
+
+/* Sets of formats, as bits. */
+enum {
+    HO_INPUTS = 1 << HO_BF16 | 1 << HO_F16 | 1 << HO_F32,
+    HO_FLOATS = HO_INPUTS | 1 << HO_F64,
+    HO_ANY_FORMAT = (1 << HO_ABSENT) - 1
+};
+
+/* Functions that return an int return 0, or -1 with an exception set. */
+
+/* An operand with no array. Release every operand that was initialised. */
+void ho_operand_init(ho_operand *operand, const char *name, Py_ssize_t position);
+void ho_operand_release(ho_operand *operand);
+
+int ho_operand_import(ho_operand *operand, PyObject *object);
+int ho_operand_require(ho_operand *operand, unsigned allowed);
+const char *ho_label(ho_operand *operand);
+
+/* Raises `type` with the operand's label, a space, and the formatted text. Returns -1. */
+int ho_refuse(ho_operand *operand, PyObject *type, const char *format, ...);
+
+/* For the importers: takes the shape and the strides, which count units of `unit` bytes and are
+ * NULL for C order. The format and the data are set by then. Refuses a shape that no memory can
+ * have. */
+int ho_operand_set_dims(ho_operand *operand, int64_t ndim, const int64_t *shape,
+                        const int64_t *strides, int64_t unit);
+
+/* Each returns 1 if it took the object, 0 if the object lacks the protocol, or -1. */
+int ho_import_device_array(ho_operand *operand, PyObject *object);
+int ho_import_dlpack(ho_operand *operand, PyObject *object);
+int ho_import_cuda_interface(ho_operand *operand, PyObject *object);
+
+/* Takes the stream from the object's __cuda_array_interface__, if that names one. */
+void ho_learn_stream(ho_operand *operand, PyObject *object);
+void ho_operand_set_stream(ho_operand *operand, void *stream);
+
+const char *ho_format_name(ho_format format);
+/* For __cuda_array_interface__, where PyTorch and CuPy call bfloat16 "<V2". */
+const char *ho_typestr(ho_format format);
+/* A new reference. */
+PyArray_Descr *ho_format_descr(ho_format format);
+ho_format ho_descr_format(PyArray_Descr *descr);
+/* Reads a dtype argument, which must be a floating-point format. */
+int ho_parse_dtype(PyObject *argument, ho_format *format);
+
+/* New references. ho_numpy_view does not keep the memory alive. */
+PyObject *ho_shape_tuple(int ndim, const int64_t *shape);
+PyObject *ho_numpy_view(const ho_array *array, bool writable);
+
+/* An attribute as a new reference. NULL with no exception set means that there is none. */
+PyObject *ho_optional_attribute(PyObject *object, PyObject *name);
+
+#endif

@@ -1,0 +1,87 @@
+/* What the halfops functions have in common: operands, a place to compute, an output and a run.
+ * Functions that return an int return 0, or -1 with an exception set. */
+#ifndef HALFOPS_PYTHON_CALL_CALL_H
+#define HALFOPS_PYTHON_CALL_CALL_H
+
+#include "python/array/operand.h"
+
+#include "gpu/gpu.h"
+
+/* Points into itself: do not copy. */
+typedef struct {
+    ho_operand *operands;
+    Py_ssize_t count;
+    int device;  /* where it computes */
+    bool staged; /* host arrays, on a GPU */
+    /* Asks Python's signal handlers, when the output is the call's own and can be thrown away. */
+    bool (*interrupted)(void);
+    ho_operand few[HO_MAX_OPERANDS];
+} ho_call;
+
+/* Makes room for `capacity` operands. If it succeeds, end with ho_call_finish. */
+int ho_call_init(ho_call *call, Py_ssize_t capacity);
+
+/* Releases the operands. If `status` is not negative, returns `out`, or the array that was made in
+ * place of None, or None if there is no `output`. */
+PyObject *ho_call_finish(ho_call *call, int status, const ho_operand *output, PyObject *out);
+
+/* Adds an operand of one of these formats. NULL with an exception set on failure. */
+ho_operand *ho_call_add(ho_call *call, PyObject *object, const char *name, Py_ssize_t position,
+                        unsigned formats);
+
+/* Adds the caller's `out`, which must be writable and of this shape. */
+ho_operand *ho_call_add_output(ho_call *call, PyObject *out, unsigned formats, int ndim,
+                               const int64_t *shape);
+
+/* Decides where to compute, from the operands so far and the `device` argument. */
+int ho_call_place(ho_call *call, PyObject *device);
+
+/* Adds a new array for the result. On the host its axes lie in memory as those of `like`, if given.
+ */
+ho_operand *ho_call_allocate(ho_call *call, ho_format format, int ndim, const int64_t *shape,
+                             const ho_array *like);
+
+/* Places a call whose operands so far are inputs that broadcast, and adds its output: `out`, of one
+ * of these formats, or a new array of the usual one. */
+ho_operand *ho_call_elementwise_output(ho_call *call, PyObject *out, unsigned formats,
+                                       ho_format usual, PyObject *device);
+
+/* Refuses an operand that does not broadcast to the shape of another. */
+int ho_require_broadcast(ho_operand *operand, ho_operand *to);
+
+int ho_require_shape(ho_operand *operand, int ndim, const int64_t *shape, const char *whose);
+
+/* Refuses an operand that is read-only, or two of whose elements share memory. */
+int ho_require_writable(ho_operand *operand);
+
+/* Refuses an output that shares memory with the input; unless, with `in_place`, element by element.
+ */
+int ho_require_separate(ho_operand *output, ho_operand *input, bool in_place);
+
+/* Does both for every operand of the call, but lets those named `read_only` overlap each other. */
+int ho_require_all_separate(ho_call *call, const char *read_only);
+
+/* Runs `on_cpu` or `on_gpu`, the latter ordered with the operands' streams. The GIL is released
+ * unless the CPU has only a few elements to work on. */
+typedef struct {
+    ho_outcome (*on_cpu)(const ho_call *call, void *task);
+    void (*on_gpu)(ho_gpu_call *gpu, bool staged, void *task);
+} ho_runner;
+int ho_call_run(const ho_call *call, ho_runner runner, void *task, int64_t elements);
+
+/* A new reference to the value as an int. A bool is refused. `choices` is what would work. */
+PyObject *ho_as_integer(PyObject *value, const char *name, const char *choices);
+
+/* Reads one axis, which may be negative. `choices` is what a message says would work. */
+int ho_parse_axis(PyObject *item, int ndim, const char *choices, int *axis);
+
+/* Reads "cuda", "cuda:N" or "cpu". Plain "cuda" gives HO_ANY_GPU. */
+int ho_parse_device(PyObject *argument, int *device);
+
+/* Raises MemoryError or RuntimeError for a call that failed. */
+int ho_raise_gpu_error(const ho_gpu_call *call);
+
+/* A new, uninitialised DeviceArray. */
+PyObject *ho_new_device_array(int device, ho_format format, int ndim, const int64_t *shape);
+
+#endif

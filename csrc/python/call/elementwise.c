@@ -1,0 +1,135 @@
+/* The elementwise functions, for halfops/_elementwise.py. */
+#include "python/call/call.h"
+
+#include "cpu/map.h"
+
+typedef struct {
+    ho_map map;
+    ho_array arrays[HO_MAP_OPERANDS];
+} map_task;
+
+static ho_outcome map_on_cpu(const ho_call *call, void *context) {
+    const map_task *task = context;
+    return ho_cpu_map(&task->map, task->arrays, call->interrupted) ? HO_DONE : HO_STOPPED;
+}
+
+static void map_on_gpu(ho_gpu_call *gpu, bool staged, void *context) {
+    const map_task *task = context;
+    (staged ? ho_staged_map : ho_gpu_map)(gpu, &task->map, task->arrays);
+}
+
+/* Adds the output to a call whose operands are the inputs, and runs the task. Returns the result.
+ */
+static PyObject *run_map(ho_call *call, map_task *task, ho_format format, PyObject *out,
+                         PyObject *device) {
+    const ho_operand *output = ho_call_elementwise_output(call, out, 1u << format, format, device);
+    if (!output) {
+        return ho_call_finish(call, -1, NULL, NULL);
+    }
+    task->arrays[0] = output->array;
+    for (int k = 0; k < HO_MAP_OPERANDS; k++) {
+        task->map.formats[k] = task->arrays[k].format;
+    }
+    const int64_t elements = ho_count(output->array.ndim, output->array.shape);
+    const int status = ho_call_run(call, (ho_runner){map_on_cpu, map_on_gpu}, task, elements);
+    return ho_call_finish(call, status, output, out);
+}
+
+static bool is_python_number(PyObject *object) {
+    return PyFloat_CheckExact(object) || PyLong_Check(object);
+}
+
+/* A Python number takes the dtype of the array beside it, by that dtype's own conversion. */
+static int set_constant(map_task *task, int input, PyObject *number) {
+    const ho_format format = task->arrays[HO_MAP_OPERANDS - input].format;
+    task->map.constant_input = input;
+    task->arrays[input] = (ho_array){.data = (char *)&task->map.constant, .format = format};
+    PyArray_Descr *descr = ho_format_descr(format);
+    const int status = PyArray_Pack(descr, &task->map.constant, number);
+    Py_DECREF(descr);
+    return status;
+}
+
+static PyObject *logaddexp(PyObject *Py_UNUSED(module), PyObject *args) {
+    PyObject *inputs[HO_MAP_OPERANDS], *out, *device;
+    int base2;
+    if (!PyArg_ParseTuple(args, "OOpOO", &inputs[1], &inputs[2], &base2, &out, &device)) {
+        return NULL;
+    }
+    map_task task = {.map.kind = base2 ? HO_LOGADDEXP2 : HO_LOGADDEXP};
+    const int number = is_python_number(inputs[2]) ? 2 : is_python_number(inputs[1]) ? 1 : 0;
+    ho_call call;
+    ho_call_init(&call, HO_MAP_OPERANDS);
+    for (int k = 1; k <= 2; k++) {
+        if (k != number) {
+            const ho_operand *operand =
+                ho_call_add(&call, inputs[k], k == 1 ? "a" : "b", -1, HO_INPUTS);
+            if (!operand) {
+                return ho_call_finish(&call, -1, NULL, NULL);
+            }
+            task.arrays[k] = operand->array;
+        }
+    }
+    if (number && set_constant(&task, number, inputs[number]) < 0) {
+        return ho_call_finish(&call, -1, NULL, NULL);
+    }
+    const ho_format format =
+        task.arrays[1].format == task.arrays[2].format ? task.arrays[1].format : HO_F32;
+    return run_map(&call, &task, format, out, device);
+}
+
+static PyObject *run_unary(ho_map map, PyObject *x, unsigned formats, ho_format format,
+                           PyObject *out, PyObject *device) {
+    ho_call call;
+    ho_call_init(&call, 2);
+    const ho_operand *input = ho_call_add(&call, x, "x", -1, formats);
+    if (!input) {
+        return ho_call_finish(&call, -1, NULL, NULL);
+    }
+    map_task task = {map, {[1] = input->array, [2].format = HO_ABSENT}};
+    task.map.cast.from = input->array.format;
+    return run_map(&call, &task, format, out, device);
+}
+
+static PyObject *classify(PyObject *Py_UNUSED(module), PyObject *args) {
+    PyObject *x, *out, *device;
+    int which;
+    if (!PyArg_ParseTuple(args, "iOOO", &which, &x, &out, &device)) {
+        return NULL;
+    }
+    return run_unary((ho_map){.kind = HO_CLASSIFY, .which = (ho_class)which}, x, HO_INPUTS, HO_BOOL,
+                     out, device);
+}
+
+static PyObject *cast(PyObject *Py_UNUSED(module), PyObject *args) {
+    PyObject *x, *dtype, *out, *device;
+    int rounding, flush;
+    unsigned long long seed;
+    ho_format format;
+    if (!PyArg_ParseTuple(args, "OOipKOO", &x, &dtype, &rounding, &flush, &seed, &out, &device) ||
+        ho_parse_dtype(dtype, &format) < 0) {
+        return NULL;
+    }
+    /* Steps count from 1, so no optimizer shares these bits. */
+    const ho_cast how = {.to = format,
+                         .rounding = (ho_rounding)rounding,
+                         .flush = flush,
+                         .key = ho_make_random_key(seed, 0)};
+    return run_unary((ho_map){.kind = HO_CAST, .cast = how}, x, HO_FLOATS, format, out, device);
+}
+
+static PyMethodDef methods[] = {
+    {"logaddexp", logaddexp, METH_VARARGS, NULL},
+    {"classify", classify, METH_VARARGS, NULL},
+    {"cast", cast, METH_VARARGS, NULL},
+    {NULL, NULL, 0, NULL},
+};
+
+int ho_init_elementwise(PyObject *module) {
+    if (PyModule_AddIntConstant(module, "IS_NAN", HO_IS_NAN) < 0 ||
+        PyModule_AddIntConstant(module, "IS_INF", HO_IS_INF) < 0 ||
+        PyModule_AddIntConstant(module, "IS_FINITE", HO_IS_FINITE) < 0) {
+        return -1;
+    }
+    return PyModule_AddFunctions(module, methods);
+}

@@ -1,0 +1,173 @@
+/* The reductions, for halfops/_reductions.py. */
+#include "python/call/call.h"
+
+typedef enum { WHOLE, PER_ELEMENT, PER_FREEDOM } divisor_kind;
+
+/* Python gets each row's number as a constant of the module. */
+static const struct {
+    const char *constant, *name;
+    ho_accumulation accumulation;
+    ho_preparation preparation;
+    divisor_kind divisor;
+    bool root;
+} reductions[] = {
+    {"SUM", "sum", HO_SUM, HO_PLAIN, WHOLE, false},
+    {"MEAN", "mean", HO_SUM, HO_PLAIN, PER_ELEMENT, false},
+    {"VAR", "var", HO_VARIANCE, HO_PLAIN, PER_FREEDOM, false},
+    {"STD", "std", HO_VARIANCE, HO_PLAIN, PER_FREEDOM, true},
+    {"NORM_1", "norm", HO_SUM, HO_MAGNITUDE, WHOLE, false},
+    {"NORM_2", "norm", HO_SQUARE_SUM, HO_PLAIN, WHOLE, true},
+    {"NORM_INF", "norm", HO_EXTREME, HO_MAGNITUDE, WHOLE, false},
+    {"LOGSUMEXP", "logsumexp", HO_LOGSUMEXP, HO_PLAIN, WHOLE, false},
+    {"MIN", "min", HO_EXTREME, HO_NEGATED, WHOLE, false},
+    {"MAX", "max", HO_EXTREME, HO_PLAIN, WHOLE, false},
+    {"ARGMIN", "argmin", HO_ARG_EXTREME, HO_NEGATED, WHOLE, false},
+    {"ARGMAX", "argmax", HO_ARG_EXTREME, HO_PLAIN, WHOLE, false},
+};
+
+typedef struct {
+    int which;
+    PyObject *x, *axis, *dtype, *out, *device;
+    int keepdims;
+    double ddof;
+} arguments;
+
+static int parse_axes(PyObject *argument, int ndim, bool single, uint64_t *axes) {
+    *axes = argument == Py_None ? UINT64_MAX : 0;
+    const bool several = !single && PyTuple_Check(argument);
+    const Py_ssize_t count = several ? PyTuple_GET_SIZE(argument) : argument != Py_None;
+    for (Py_ssize_t i = 0; i < count; i++) {
+        int axis;
+        if (ho_parse_axis(several ? PyTuple_GET_ITEM(argument, i) : argument, ndim,
+                          single ? "None or an int" : "None, an int or a tuple of ints",
+                          &axis) < 0) {
+            return -1;
+        }
+        if (*axes >> axis & 1) {
+            PyErr_Format(PyExc_ValueError,
+                         "axis is %R, in which axis %d is repeated; name each once", argument,
+                         axis);
+            return -1;
+        }
+        *axes |= (uint64_t)1 << axis;
+    }
+    return 0;
+}
+
+/* min, max and their indices pick an element, so they have no result for none. */
+static bool picks_element(int which) {
+    return reductions[which].accumulation >= HO_EXTREME &&
+           reductions[which].preparation != HO_MAGNITUDE;
+}
+
+/* The formats that `out` may have, and the one that the result has without it. */
+static int result_formats(const arguments *args, ho_format in, unsigned *allowed,
+                          ho_format *usual) {
+    const bool picks = picks_element(args->which);
+    *usual = reductions[args->which].accumulation == HO_ARG_EXTREME ? HO_I64 : picks ? in : HO_F32;
+    if (args->dtype != Py_None && ho_parse_dtype(args->dtype, usual) < 0) {
+        return -1;
+    }
+    *allowed = picks || args->dtype != Py_None ? 1u << *usual : HO_FLOATS;
+    return 0;
+}
+
+static ho_reduction describe(const arguments *args, ho_format in, ho_format out, int64_t length) {
+    const divisor_kind divisor = reductions[args->which].divisor;
+    ho_reduction how = {reductions[args->which].accumulation,
+                        reductions[args->which].preparation,
+                        in,
+                        out,
+                        reductions[args->which].root,
+                        1};
+    if (divisor != WHOLE) {
+        how.divisor =
+            length ? fmax((double)length - (divisor == PER_FREEDOM ? args->ddof : 0), 0) : 0;
+    }
+    /* The largest of no magnitudes is 0, like their sum. */
+    how.accumulation = length == 0 && how.accumulation == HO_EXTREME ? HO_SUM : how.accumulation;
+    return how;
+}
+
+static ho_outcome on_cpu(const ho_call *call, void *plan) {
+    return ho_cpu_reduce(plan, call->interrupted);
+}
+
+static void on_gpu(ho_gpu_call *gpu, bool staged, void *plan) {
+    (staged ? ho_staged_reduce : ho_gpu_reduce)(gpu, plan);
+}
+
+static int run(ho_call *call, const arguments *args, ho_operand **output) {
+    ho_operand *x = ho_call_add(call, args->x, "x", -1, HO_INPUTS);
+    uint64_t axes;
+    unsigned allowed;
+    ho_format usual;
+    if (!x ||
+        parse_axes(args->axis, x->array.ndim,
+                   reductions[args->which].accumulation == HO_ARG_EXTREME, &axes) < 0 ||
+        result_formats(args, x->array.format, &allowed, &usual) < 0) {
+        return -1;
+    }
+    int ndim = 0;
+    int64_t shape[HO_MAX_DIMS], length = 1;
+    for (int d = 0; d < x->array.ndim; d++) {
+        const bool reduced = axes >> d & 1;
+        length *= reduced ? x->array.shape[d] : 1;
+        if (!reduced || args->keepdims) {
+            shape[ndim++] = reduced ? 1 : x->array.shape[d];
+        }
+    }
+    if (length == 0 && picks_element(args->which)) {
+        return ho_refuse(x, PyExc_ValueError,
+                         "is empty along the reduced axes; %s needs at least one element",
+                         reductions[args->which].name);
+    }
+    ho_operand *out = NULL;
+    if (args->out != Py_None &&
+        (!(out = ho_call_add_output(call, args->out, allowed, ndim, shape)) ||
+         ho_require_separate(out, x, false) < 0)) {
+        return -1;
+    }
+    if (ho_call_place(call, args->device) < 0 ||
+        (!out && !(out = ho_call_allocate(call, usual, ndim, shape, NULL)))) {
+        return -1;
+    }
+    *output = out;
+    ho_reduce_plan plan;
+    const int64_t outputs = ho_count(ndim, shape);
+    if (outputs > 0) {
+        ho_plan_reduction(&plan, describe(args, x->array.format, out->array.format, length),
+                          &x->array, axes, &out->array);
+    }
+    return ho_call_run(call, (ho_runner){on_cpu, on_gpu}, &plan, outputs * ho_max(length, 1));
+}
+
+static PyObject *reduce(PyObject *Py_UNUSED(module), PyObject *tuple) {
+    arguments args = {.ddof = 0};
+    if (!PyArg_ParseTuple(tuple, "iOOpOOO|d", &args.which, &args.x, &args.axis, &args.keepdims,
+                          &args.dtype, &args.out, &args.device, &args.ddof)) {
+        return NULL;
+    }
+    if ((size_t)args.which >= HO_COUNT_OF(reductions)) {
+        return PyErr_Format(PyExc_ValueError, "there is no reduction %d", args.which);
+    }
+    ho_call call;
+    ho_operand *output = NULL;
+    ho_call_init(&call, 2);
+    const int status = run(&call, &args, &output);
+    return ho_call_finish(&call, status, output, args.out);
+}
+
+static PyMethodDef methods[] = {
+    {"reduce", reduce, METH_VARARGS, NULL},
+    {NULL, NULL, 0, NULL},
+};
+
+int ho_init_reductions(PyObject *module) {
+    for (size_t i = 0; i < HO_COUNT_OF(reductions); i++) {
+        if (PyModule_AddIntConstant(module, reductions[i].constant, (long)i) < 0) {
+            return -1;
+        }
+    }
+    return PyModule_AddFunctions(module, methods);
+}

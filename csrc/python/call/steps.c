@@ -1,0 +1,223 @@
+/* Optimizer steps, for halfops/_steps.py, which has checked the hyperparameters. */
+#include "python/call/call.h"
+
+enum { MOMENTS = 1 << HO_BF16 | 1 << HO_F32 };
+
+static const char GRAD[] = "grad";
+
+static const struct {
+    const char *name;
+    unsigned formats;
+    bool optional;
+} slots[HO_SLOTS] = {
+    [HO_PARAM] = {"param", HO_INPUTS, false},
+    [HO_GRAD] = {GRAD, HO_INPUTS, false},
+    [HO_MOMENTUM] = {"exp_avg", MOMENTS, false},
+    [HO_SQUARES] = {"exp_avg_sq", MOMENTS, false},
+    [HO_MAX_SQUARES] = {"max_exp_avg_sq", MOMENTS, true},
+    [HO_REMAINDER] = {"remainder", 1 << HO_I16, true},
+};
+
+/* After the arrays, the arguments that can also be lists. */
+enum { STEP = HO_SLOTS, SEED, COLUMNS };
+
+typedef struct {
+    ho_hyperparameters hyper;
+    int stochastic;
+    /* Owned. A tuple has an item for each parameter; anything else serves them all. */
+    PyObject *columns[COLUMNS];
+    bool listed;
+    Py_ssize_t parameters;
+    /* The parameters that have elements. */
+    ho_step_job *jobs;
+    int64_t count, elements;
+} step_task;
+
+static const char *column_name(const step_task *task, int column) {
+    if (column >= HO_SLOTS) {
+        return column == STEP ? "step" : "seed";
+    }
+    return column == HO_SQUARES && task->hyper.adagrad ? "state_sum" : slots[column].name;
+}
+
+static bool may_be_none(const step_task *task, int slot) {
+    return slots[slot].optional || (slot == HO_MOMENTUM && task->hyper.adagrad);
+}
+
+static PyObject *item(const step_task *task, int column, Py_ssize_t i) {
+    PyObject *value = task->columns[column];
+    return PyTuple_Check(value) ? PyTuple_GET_ITEM(value, i) : value;
+}
+
+static int read_columns(step_task *task, PyObject *const given[COLUMNS]) {
+    for (int column = 0; column < COLUMNS; column++) {
+        PyObject *value = given[column];
+        const bool listed = PyList_Check(value) || PyTuple_Check(value);
+        if (!(task->columns[column] = listed ? PySequence_Tuple(value) : Py_NewRef(value))) {
+            return -1;
+        }
+        const Py_ssize_t length = listed ? PyTuple_GET_SIZE(task->columns[column]) : 1;
+        const char *name = column_name(task, column);
+        if (column == HO_PARAM) {
+            task->listed = listed;
+            task->parameters = length;
+        } else if (column < HO_SLOTS && listed != task->listed &&
+                   !(value == Py_None && may_be_none(task, column))) {
+            PyErr_Format(PyExc_TypeError, "%s is of type %s; it must be %s, like param", name,
+                         Py_TYPE(value)->tp_name, task->listed ? "a list of arrays" : "one array");
+            return -1;
+        } else if (listed && length != task->parameters) {
+            PyErr_Format(PyExc_ValueError,
+                         "%s has length %zd; it must have the length of param, %zd", name, length,
+                         task->parameters);
+            return -1;
+        }
+    }
+    return 0;
+}
+
+static int read_step_and_stream(const step_task *task, Py_ssize_t i, int64_t *step,
+                                uint64_t *stream) {
+    static const char choices[] = "an int, or a list with an int for each array";
+    PyObject *count = ho_as_integer(item(task, STEP, i), "step", choices);
+    PyObject *seed = count ? ho_as_integer(item(task, SEED, i), "seed", choices) : NULL;
+    if (seed) {
+        int overflow;
+        *step = PyLong_AsLongLongAndOverflow(count, &overflow);
+        *stream = PyLong_AsUnsignedLongLongMask(seed) +
+                  (PyTuple_Check(task->columns[SEED]) ? 0 : (uint64_t)i * HO_STREAM_STRIDE);
+        if (*step < 1) {
+            PyErr_Format(PyExc_ValueError, "step is %R; it must be at least 1, and under 2**63",
+                         count);
+        }
+    }
+    Py_XDECREF(count);
+    Py_XDECREF(seed);
+    return !seed || *step < 1 ? -1 : 0;
+}
+
+static int add_slot(ho_call *call, const step_task *task, Py_ssize_t i, int slot,
+                    ho_step_job *job) {
+    PyObject *object = item(task, slot, i);
+    if (object == Py_None && may_be_none(task, slot)) {
+        job->arrays[slot] = (ho_array){.format = HO_ABSENT};
+        return 0;
+    }
+    const bool is_moment = slot >= HO_MOMENTUM && slot <= HO_MAX_SQUARES;
+    ho_operand *operand =
+        ho_call_add(call, object, column_name(task, slot), task->listed ? i : -1,
+                    is_moment ? HO_ANY_FORMAT | 1 << HO_ABSENT : slots[slot].formats);
+    if (!operand) {
+        return -1;
+    }
+    if (is_moment && operand->array.format == HO_F16) {
+        return ho_refuse(operand, PyExc_TypeError,
+                         "has dtype float16, in which the square of a gradient underflows; it must "
+                         "be bfloat16 or float32");
+    }
+    job->arrays[slot] = operand->array;
+    job->dense &= operand->dense_bytes && !operand->array.swapped;
+    const ho_array *param = &job->arrays[HO_PARAM];
+    if (slot == HO_REMAINDER && param->format != HO_BF16) {
+        return ho_refuse(operand, PyExc_TypeError,
+                         "is given for a param of dtype %s; it needs a bfloat16 one",
+                         ho_format_name(param->format));
+    }
+    return is_moment && ho_operand_require(operand, slots[slot].formats) < 0
+               ? -1
+               : ho_require_shape(operand, param->ndim, param->shape, "its param");
+}
+
+static int add_jobs(ho_call *call, step_task *task) {
+    ho_step_scalars scalars = {0};
+    int64_t scalars_step = 0;
+    for (Py_ssize_t i = 0; i < task->parameters; i++) {
+        ho_step_job *job = &task->jobs[task->count];
+        int64_t step = 0;
+        uint64_t stream = 0;
+        if (read_step_and_stream(task, i, &step, &stream) < 0) {
+            return -1;
+        }
+        bool rounds = false;
+        job->dense = true;
+        for (int slot = 0; slot < HO_SLOTS; slot++) {
+            if (add_slot(call, task, i, slot, job) < 0) {
+                return -1;
+            }
+            const ho_format format = job->form.formats[slot] = job->arrays[slot].format;
+            const bool exact =
+                slot == HO_GRAD || (slot == HO_PARAM && item(task, HO_REMAINDER, i) != Py_None);
+            rounds = rounds || (!exact && (format == HO_BF16 || format == HO_F16));
+        }
+        job->form.stochastic = task->stochastic && rounds;
+        if (step != scalars_step) {
+            scalars = ho_make_step_scalars(&task->hyper, step);
+            scalars_step = step;
+        }
+        job->first_index = 0;
+        job->scalars = scalars;
+        job->scalars.key = ho_make_random_key(stream, (uint64_t)step);
+        job->count = ho_count(job->arrays[HO_PARAM].ndim, job->arrays[HO_PARAM].shape);
+        task->count += job->count > 0;
+        task->elements += job->count;
+    }
+    return 0;
+}
+
+static ho_outcome on_cpu(const ho_call *Py_UNUSED(call), void *context) {
+    step_task *task = context;
+    ho_cpu_steps(task->jobs, task->count);
+    return HO_DONE;
+}
+
+static void on_gpu(ho_gpu_call *gpu, bool staged, void *context) {
+    const step_task *task = context;
+    (staged ? ho_staged_steps : ho_gpu_steps)(gpu, task->jobs, task->count);
+}
+
+static PyObject *run(step_task *task, PyObject *device) {
+    ho_call call;
+    if (!(task->jobs = PyMem_New(ho_step_job, task->parameters))) {
+        return PyErr_NoMemory();
+    }
+    if (ho_call_init(&call, task->parameters * HO_SLOTS) < 0) {
+        return NULL;
+    }
+    const bool refused = add_jobs(&call, task) < 0 || ho_call_place(&call, device) < 0 ||
+                         ho_require_all_separate(&call, GRAD) < 0;
+    const int status =
+        refused ? -1 : ho_call_run(&call, (ho_runner){on_cpu, on_gpu}, task, task->elements);
+    return ho_call_finish(&call, status, NULL, NULL);
+}
+
+static PyObject *step(PyObject *Py_UNUSED(module), PyObject *args) {
+    step_task task = {0};
+    ho_hyperparameters *hyper = &task.hyper;
+    PyObject *given[COLUMNS], *device;
+    int maximize, decoupled, bias_correction, adagrad = 0;
+    if (!PyArg_ParseTuple(args, "OOOOOOOOpOddddpddpp|pd", &given[HO_PARAM], &given[HO_GRAD],
+                          &given[HO_MOMENTUM], &given[HO_SQUARES], &given[HO_MAX_SQUARES],
+                          &given[HO_REMAINDER], &given[STEP], &given[SEED], &task.stochastic,
+                          &device, &hyper->lr, &hyper->eps, &hyper->weight_decay,
+                          &hyper->grad_scale, &maximize, &hyper->beta1, &hyper->beta2, &decoupled,
+                          &bias_correction, &adagrad, &hyper->lr_decay)) {
+        return NULL;
+    }
+    hyper->maximize = maximize;
+    hyper->decoupled_weight_decay = decoupled;
+    hyper->bias_correction = bias_correction;
+    hyper->adagrad = adagrad;
+    PyObject *result = read_columns(&task, given) < 0 ? NULL : run(&task, device);
+    for (int column = 0; column < COLUMNS; column++) {
+        Py_XDECREF(task.columns[column]);
+    }
+    PyMem_Free(task.jobs);
+    return result;
+}
+
+static PyMethodDef methods[] = {
+    {"step", step, METH_VARARGS, NULL},
+    {NULL, NULL, 0, NULL},
+};
+
+int ho_init_steps(PyObject *module) { return PyModule_AddFunctions(module, methods); }

@@ -1,0 +1,67 @@
+/* weighted_sum, for halfops/_elementwise.py, which has made the weights floats. */
+#include "python/call/call.h"
+
+static ho_outcome on_cpu(const ho_call *Py_UNUSED(call), void *sum) {
+    ho_cpu_weighted_sum(sum);
+    return HO_DONE;
+}
+
+static void on_gpu(ho_gpu_call *gpu, bool Py_UNUSED(staged), void *sum) {
+    ho_gpu_weighted_sum(gpu, sum);
+}
+
+static int run(ho_call *call, ho_term *terms, PyObject *arrays, PyObject *weights, PyObject *out,
+               ho_operand **output) {
+    const Py_ssize_t count = PyTuple_GET_SIZE(arrays);
+    ho_format format = HO_F32;
+    for (Py_ssize_t i = 0; i < count; i++) {
+        const ho_operand *term =
+            ho_call_add(call, PyTuple_GET_ITEM(arrays, i), "arrays", i, HO_INPUTS);
+        if (!term) {
+            return -1;
+        }
+        format = i == 0 || term->array.format == format ? term->array.format : HO_F32;
+        terms[i] = (ho_term){term->array, PyFloat_AsDouble(PyTuple_GET_ITEM(weights, i))};
+        if (PyErr_Occurred()) {
+            return -1;
+        }
+    }
+    if (!(*output = ho_call_elementwise_output(call, out, out == Py_None ? 1u << format : HO_FLOATS,
+                                               format, Py_None))) {
+        return -1;
+    }
+    ho_weighted_sum sum = {(*output)->array, terms, count};
+    return ho_call_run(call, (ho_runner){on_cpu, on_gpu}, &sum,
+                       ho_count(sum.out.ndim, sum.out.shape));
+}
+
+static PyObject *weighted_sum(PyObject *Py_UNUSED(module), PyObject *args) {
+    PyObject *arrays, *weights, *out;
+    if (!PyArg_ParseTuple(args, "O!O!O", &PyTuple_Type, &arrays, &PyTuple_Type, &weights, &out)) {
+        return NULL;
+    }
+    const Py_ssize_t count = PyTuple_GET_SIZE(arrays);
+    if (count == 0 || PyTuple_GET_SIZE(weights) != count) {
+        return PyErr_Format(
+            PyExc_ValueError,
+            "arrays has length %zd and weights %zd; they must have the same length, at least 1",
+            count, PyTuple_GET_SIZE(weights));
+    }
+    ho_call call;
+    if (ho_call_init(&call, count + 1) < 0) {
+        return NULL;
+    }
+    ho_term *terms = PyMem_New(ho_term, count);
+    ho_operand *output = NULL;
+    const int status =
+        terms ? run(&call, terms, arrays, weights, out, &output) : (PyErr_NoMemory(), -1);
+    PyMem_Free(terms);
+    return ho_call_finish(&call, status, output, out);
+}
+
+static PyMethodDef methods[] = {
+    {"weighted_sum", weighted_sum, METH_VARARGS, NULL},
+    {NULL, NULL, 0, NULL},
+};
+
+int ho_init_weighted_sum(PyObject *module) { return PyModule_AddFunctions(module, methods); }

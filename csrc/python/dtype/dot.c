@@ -1,0 +1,125 @@
+/* np.dot, inner, tensordot, vdot, convolve and correlate.
+ *
+ * NumPy asks for one element of the result at a time, a row by a column, and reading a column of a
+ * C-ordered matrix wastes nearly all of each cache line. But within one call it goes over the same
+ * columns for every row. So the first sweep notes where the columns are, and each later one is done
+ * as a vector-matrix product, whose results are then handed out one by one. */
+#include "python/dtype/parts.h"
+
+#include "cpu/product.h"
+#include "python/fp_flags.h"
+
+enum { MAX_RESULTS = 4096, TINY_DEPTH = 4, SHORT_DEPTH = 32 };
+
+/* What this thread has seen since its current call to NumPy began. */
+typedef struct {
+    const char *next_out;
+    /* Evenly spaced columns, and the index of the one that should come next. */
+    char *first_column;
+    int64_t spacing, columns, next;
+    bool repeats;
+    /* The products of `row` with the columns from `start` up to `end`. */
+    const char *row;
+    int64_t start, end;
+    uint16_t results[MAX_RESULTS];
+} sweep;
+
+static _Thread_local sweep current;
+
+/* Whether this NumPy lets us know where a call begins. If not, no result is computed ahead. */
+static bool calls_are_announced;
+
+void ho_forget_dot_operands(void) { current.next_out = NULL; }
+
+static void multiply(ho_matrices row, ho_matrices columns, int64_t depth, int64_t count,
+                     void *out) {
+    const ho_product product = {1, 1, depth, count, row, columns, {out, 0, 0, 2}};
+    const ho_product_notes notes = ho_product_run(&product);
+    if (notes) {
+        ho_raise_fp_flags(ho_product_flags(&product, notes));
+    }
+}
+
+/* A short product costs less than planning one. False if an operand or the result is one that could
+ * raise an exception, or depend on the floating-point mode. */
+static bool multiply_short(const char *a, int64_t a_stride, const char *b, int64_t b_stride,
+                           int64_t depth, void *out) {
+    double total = 0;
+    for (int64_t k = 0; k < depth; k++) {
+        const uint16_t x = ho_load_element(a + k * a_stride, false);
+        const uint16_t y = ho_load_element(b + k * b_stride, false);
+        if (!ho_is_plain(x) || !ho_is_plain(y)) {
+            return false;
+        }
+        total += (double)ho_bf16_to_f32(x) * ho_bf16_to_f32(y);
+    }
+    uint16_t bits;
+    const bool plain = ho_round_plain(total, &bits);
+    ho_store_element(out, bits, false);
+    return plain;
+}
+
+/* The index of the column if an earlier sweep has been over it, or else -1. */
+static int64_t follow(sweep *seen, char *column, const char *out) {
+    const bool same_call = out == seen->next_out;
+    const int64_t offset = (int64_t)((uintptr_t)column - (uintptr_t)seen->first_column);
+    seen->next_out = out + 2;
+    if (same_call && offset == 0 && seen->columns > 1) {
+        seen->repeats = true;
+        seen->next = 0;
+    } else if (same_call && offset != 0 && seen->columns == 1) {
+        seen->spacing = offset;
+    } else if (!same_call || offset == 0 || offset != seen->next * seen->spacing ||
+               (seen->repeats && seen->next == seen->columns)) {
+        seen->first_column = column;
+        seen->columns = seen->next = 0;
+        seen->repeats = false;
+        seen->row = NULL;
+    }
+    seen->columns += !seen->repeats;
+    seen->next++;
+    return seen->repeats ? seen->next - 1 : -1;
+}
+
+void ho_dot(void *a, npy_intp a_stride, void *b, npy_intp b_stride, void *out, npy_intp depth,
+            void *Py_UNUSED(array)) {
+    const ho_matrices row = {a, 0, 0, a_stride};
+    sweep *seen = depth > TINY_DEPTH && calls_are_announced ? &current : NULL;
+    const int64_t index = seen ? follow(seen, b, out) : -1;
+    if (index < 0) {
+        if (depth >= SHORT_DEPTH || !multiply_short(a, a_stride, b, b_stride, depth, out)) {
+            multiply(row, (ho_matrices){b, 0, b_stride, 0}, depth, 1, out);
+        }
+        return;
+    }
+    if (a != seen->row || index < seen->start || index >= seen->end) {
+        seen->row = a;
+        seen->start = index;
+        seen->end = ho_min(index + MAX_RESULTS, seen->columns);
+        multiply(row, (ho_matrices){b, 0, b_stride, seen->spacing}, depth, seen->end - index,
+                 seen->results);
+    }
+    ho_store_element(out, seen->results[index - seen->start], false);
+}
+
+/* NumPy checks that each operand can be cast to bfloat16 before it multiplies them, and that check
+ * calls ho_forget_dot_operands. It is not documented, so it is tried, on the product that leaves
+ * NumPy the least else to do: one with out=. */
+int ho_probe_dot(void) {
+    uint16_t elements[2] = {0};
+    PyObject *arrays[2];
+    const npy_intp shape[] = {1, 1};
+    for (int i = 0; i < 2; i++) {
+        arrays[i] = PyArray_SimpleNewFromData(2, shape, ho_bfloat16_dtype.type_num, &elements[i]);
+    }
+    current.next_out = "";
+    PyObject *result = arrays[0] && arrays[1] ? PyArray_MatrixProduct2(arrays[0], arrays[0],
+                                                                       (PyArrayObject *)arrays[1])
+                                              : NULL;
+    calls_are_announced = !current.next_out;
+    const int status = result ? 0 : -1;
+    Py_XDECREF(result);
+    Py_XDECREF(arrays[0]);
+    Py_XDECREF(arrays[1]);
+    return status;
+}

@@ -1,0 +1,215 @@
+/* halfops.bfloat16, the scalar type. It inherits from np.floating the operators, which call ufuncs,
+ * and takes a short cut only where the result is plain and no exception can arise. */
+#include "python/dtype/parts.h"
+
+#include <numpy/arrayscalars.h>
+
+static double value_of(PyObject *self) { return ho_element_value(((ho_scalar *)self)->bits); }
+
+PyObject *ho_bfloat16_scalar(uint16_t bits) {
+    ho_scalar *scalar = PyObject_New(ho_scalar, &ho_scalar_type);
+    if (scalar) {
+        scalar->bits = bits;
+    }
+    return (PyObject *)scalar;
+}
+
+static PyObject *from_number(PyObject *object) {
+    double value;
+    uint16_t bits;
+    if (ho_object_to_double(object, &value) < 0 || ho_round_and_report(value, &bits) < 0) {
+        return NULL;
+    }
+    return ho_bfloat16_scalar(bits);
+}
+
+static PyObject *scalar_new(PyTypeObject *Py_UNUSED(type), PyObject *args, PyObject *kwargs) {
+    static char *positional[] = {"", NULL};
+    PyObject *object = Py_False;
+    if (!PyArg_ParseTupleAndKeywords(args, kwargs, "|O:bfloat16", positional, &object)) {
+        return NULL;
+    }
+    if (PyFloat_CheckExact(object) || PyLong_Check(object)) {
+        return from_number(object);
+    }
+    /* Like NumPy's own scalar types, it makes an array of a sequence. */
+    PyArray_Descr *descr = (PyArray_Descr *)Py_NewRef(ho_bfloat16_descr());
+    PyObject *array = PyArray_FromAny(object, descr, 0, 0, NPY_ARRAY_FORCECAST, NULL);
+    return array ? PyArray_Return((PyArrayObject *)array) : NULL;
+}
+
+static PyObject *scalar_str(PyObject *self) { return ho_bf16_to_text(((ho_scalar *)self)->bits); }
+
+static PyObject *scalar_repr(PyObject *self) {
+    return PyUnicode_FromFormat("halfops.bfloat16(%S)", self);
+}
+
+static PyObject *scalar_float(PyObject *self) { return PyFloat_FromDouble(value_of(self)); }
+static PyObject *scalar_int(PyObject *self) { return PyLong_FromDouble(value_of(self)); }
+static int scalar_bool(PyObject *self) { return (((ho_scalar *)self)->bits & 0x7fff) != 0; }
+
+static Py_hash_t scalar_hash(PyObject *self) {
+    if (isnan(value_of(self))) {
+        return PyBaseObject_Type.tp_hash(self);
+    }
+    PyObject *number = scalar_float(self);
+    const Py_hash_t hash = number ? PyObject_Hash(number) : -1;
+    Py_XDECREF(number);
+    return hash;
+}
+
+/* A finite bfloat16, or a Python number that weak promotion makes one. */
+static bool plain_operand(PyObject *object, double *value) {
+    uint16_t bits;
+    if (Py_IS_TYPE(object, &ho_scalar_type)) {
+        *value = value_of(object);
+        return isfinite(*value);
+    }
+    if (PyLong_CheckExact(object)) {
+        int overflow;
+        const long number = PyLong_AsLongAndOverflow(object, &overflow);
+        if (overflow || number != (int32_t)number) {
+            return false;
+        }
+        *value = (double)number;
+    } else if (PyFloat_CheckExact(object)) {
+        *value = PyFloat_AS_DOUBLE(object);
+    } else {
+        return false;
+    }
+    const bool plain = ho_round_plain(*value, &bits);
+    *value = ho_element_value(bits);
+    return plain;
+}
+
+/* A double has over twice the precision, so rounding to it first changes none of these results. */
+static PyObject *arithmetic(PyObject *left, char operation, PyObject *right, binaryfunc general) {
+    double a, b;
+    uint16_t bits;
+    if (plain_operand(left, &a) && plain_operand(right, &b) && (operation != '/' || b != 0)) {
+        const double result = operation == '+'   ? a + b
+                              : operation == '-' ? a - b
+                              : operation == '*' ? a * b
+                                                 : a / b;
+        if (ho_round_plain(result, &bits)) {
+            return ho_bfloat16_scalar(bits);
+        }
+    }
+    return general(left, right);
+}
+
+static PyObject *scalar_add(PyObject *a, PyObject *b) {
+    return arithmetic(a, '+', b, PyGenericArrType_Type.tp_as_number->nb_add);
+}
+
+static PyObject *scalar_subtract(PyObject *a, PyObject *b) {
+    return arithmetic(a, '-', b, PyGenericArrType_Type.tp_as_number->nb_subtract);
+}
+
+static PyObject *scalar_multiply(PyObject *a, PyObject *b) {
+    return arithmetic(a, '*', b, PyGenericArrType_Type.tp_as_number->nb_multiply);
+}
+
+static PyObject *scalar_divide(PyObject *a, PyObject *b) {
+    return arithmetic(a, '/', b, PyGenericArrType_Type.tp_as_number->nb_true_divide);
+}
+
+static PyObject *scalar_negative(PyObject *self) {
+    return ho_bfloat16_scalar(((ho_scalar *)self)->bits ^ 0x8000);
+}
+
+static PyObject *scalar_absolute(PyObject *self) {
+    return ho_bfloat16_scalar(((ho_scalar *)self)->bits & 0x7fff);
+}
+
+static PyObject *scalar_compare(PyObject *self, PyObject *other, int operation) {
+    double a, b;
+    if (!plain_operand(self, &a) || !plain_operand(other, &b)) {
+        return PyGenericArrType_Type.tp_richcompare(self, other, operation);
+    }
+    const bool answers[] = {[Py_LT] = (a < b),  [Py_LE] = (a <= b), [Py_EQ] = (a == b),
+                            [Py_NE] = (a != b), [Py_GT] = (a > b),  [Py_GE] = (a >= b)};
+    PyArrayScalar_RETURN_BOOL_FROM_LONG(answers[operation]);
+}
+
+/* The method of that name on the float of the same value. The argument may be NULL. */
+static PyObject *as_float_does(PyObject *self, const char *method, PyObject *argument) {
+    PyObject *number = scalar_float(self);
+    PyObject *result =
+        number ? PyObject_CallMethod(number, method, argument ? "(O)" : NULL, argument) : NULL;
+    Py_XDECREF(number);
+    return result;
+}
+
+static PyObject *scalar_is_integer(PyObject *self, PyObject *Py_UNUSED(ignored)) {
+    return as_float_does(self, "is_integer", NULL);
+}
+
+static PyObject *scalar_as_integer_ratio(PyObject *self, PyObject *Py_UNUSED(ignored)) {
+    return as_float_does(self, "as_integer_ratio", NULL);
+}
+
+static PyObject *scalar_format(PyObject *self, PyObject *spec) {
+    if (PyUnicode_Check(spec) && PyUnicode_GET_LENGTH(spec) == 0) {
+        return scalar_str(self);
+    }
+    return as_float_does(self, "__format__", spec);
+}
+
+/* np.floating's would scale by a power of ten in bfloat16, which loses the digit it rounds. */
+static PyObject *scalar_round(PyObject *self, PyObject *args, PyObject *kwargs) {
+    static char *keywords[] = {"ndigits", NULL};
+    PyObject *digits = Py_None;
+    if (!PyArg_ParseTupleAndKeywords(args, kwargs, "|O:__round__", keywords, &digits)) {
+        return NULL;
+    }
+    PyObject *rounded = as_float_does(self, "__round__", digits);
+    if (rounded && digits != Py_None) {
+        Py_SETREF(rounded, from_number(rounded));
+    }
+    return rounded;
+}
+
+static PyMethodDef methods[] = {
+    {"is_integer", scalar_is_integer, METH_NOARGS,
+     "is_integer($self, /)\n--\n\nReturn whether the value is finite and whole."},
+    {"as_integer_ratio", scalar_as_integer_ratio, METH_NOARGS,
+     "as_integer_ratio($self, /)\n--\n\nReturn the exact value as a fraction in lowest terms."},
+    {"__format__", scalar_format, METH_O, NULL},
+    {"__round__", (PyCFunction)(void (*)(void))scalar_round, METH_VARARGS | METH_KEYWORDS, NULL},
+    {NULL, NULL, 0, NULL},
+};
+
+static PyNumberMethods number_methods = {
+    .nb_add = scalar_add,
+    .nb_subtract = scalar_subtract,
+    .nb_multiply = scalar_multiply,
+    .nb_true_divide = scalar_divide,
+    .nb_negative = scalar_negative,
+    .nb_absolute = scalar_absolute,
+    .nb_bool = scalar_bool,
+    .nb_int = scalar_int,
+    .nb_float = scalar_float,
+};
+
+/* Pickles find the type by this name, so it is kept for good. */
+PyTypeObject ho_scalar_type = {
+    .ob_base = {PyObject_HEAD_INIT(NULL) 0},
+    .tp_name = "halfops.bfloat16",
+    .tp_doc = "bfloat16(value=0, /)\n--\n\n"
+              "A float with the range of float32 and 8 bits of precision. Use it as a NumPy dtype.",
+    .tp_basicsize = sizeof(ho_scalar),
+    .tp_flags = Py_TPFLAGS_DEFAULT,
+    .tp_new = scalar_new,
+    .tp_repr = scalar_repr,
+    .tp_str = scalar_str,
+    .tp_hash = scalar_hash,
+    .tp_richcompare = scalar_compare,
+    .tp_as_number = &number_methods,
+    .tp_methods = methods,
+};
+
+int ho_ready_scalar_type(void) {
+    ho_scalar_type.tp_base = &PyFloatingArrType_Type;
+    return PyType_Ready(&ho_scalar_type);
+}

@@ -1,0 +1,75 @@
+"""States that earlier releases wrote must load for good, so their files are never rewritten.
+
+After raising the format version, add that version's files: python tests/test_stored_states.py
+"""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from halfops._optimizers import FORMAT_VERSION
+from oracles import as_float64
+from training_runs import BF16, NumpyRun, TorchRun
+
+FOLDER = Path(__file__).parents[1] / "data" / "optimizers"
+SUFFIXES = {NumpyRun: "npz", TorchRun: "pt"}
+LR, STEPS = 0.01, 3
+OPTIONS = {
+    "Adam": {"betas": (0.5, 0.75), "amsgrad": True, "rounding": "remainder", "seed": 1},
+    "AdamW": {"betas": (0.5, 0.75), "state_dtype": "bfloat16", "seed": 2, "max_grad_norm": 100.0},
+    "Adagrad": {"initial_accumulator_value": 0.5, "rounding": "nearest", "seed": 3},
+}
+WEIGHTS = [np.ones((2, 3), BF16), np.ones(4, np.float32)]
+GRADS = [np.arange(1, w.size + 1).reshape(w.shape).astype(w.dtype) for w in WEIGHTS]
+
+
+def path(version, kind, run_type):
+    return FOLDER / f"{kind.lower()}_v{version}.{SUFFIXES[run_type]}"
+
+
+def expected_arrays(kind, grad, steps):
+    """The state after the same gradient at every step."""
+    grad = as_float64(grad)
+    if kind == "Adagrad":
+        return {"sum": 0.5 + steps * grad**2}
+    squares = (1 - 0.75**steps) * grad**2
+    arrays = {"exp_avg": (1 - 0.5**steps) * grad, "exp_avg_sq": squares}
+    return arrays | ({"max_exp_avg_sq": squares} if kind == "Adam" else {})
+
+
+@pytest.mark.parametrize("run_type", SUFFIXES)
+@pytest.mark.parametrize("kind", OPTIONS)
+@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+def test_a_stored_state_continues(version, kind, run_type):
+    # Three steps of Adam take a weight from 1 to 0.97, of which this is the bfloat16 part.
+    run = run_type(kind, [np.full((2, 3), 0.97, BF16), WEIGHTS[1]])
+    run.load(path(version, kind, run_type).read_bytes())
+    run.step(GRADS)
+    dtype, error = (BF16, 2.0**-6) if kind == "AdamW" else (np.float32, 1e-6)
+    for i, grad in enumerate(GRADS):
+        state = run.state(i)
+        assert state["step"] == STEPS + 1
+        assert state["stream"] == OPTIONS[kind]["seed"] + i * 0x9E3779B97F4A7C15
+        for name, expected in expected_arrays(kind, grad, STEPS + 1).items():
+            assert state[name].dtype == dtype
+            np.testing.assert_allclose(as_float64(state[name]), expected, rtol=error)
+    if kind == "Adam":
+        high = run.weights()[0].view(np.int16).astype(np.int32) << 16
+        master = (high + run.state(0)["remainder"]).view(np.float32)
+        np.testing.assert_allclose(master, 1 - (STEPS + 1) * LR, rtol=1e-6)
+
+
+def write_missing_files():
+    FOLDER.mkdir(exist_ok=True)
+    for kind, options in OPTIONS.items():
+        for run_type in SUFFIXES:
+            run = run_type(kind, WEIGHTS, lr=LR, **options)
+            for _ in range(STEPS):
+                run.step(GRADS)
+            if not (file := path(FORMAT_VERSION, kind, run_type)).exists():
+                file.write_bytes(run.save())
+
+
+if __name__ == "__main__":
+    write_missing_files()
