@@ -12,6 +12,9 @@ ARGS ?=
 BIN := $(VENV)/bin
 export PYTHONPATH := $(CURDIR)
 
+# The flags that setup.py gives a C file, with warnings as errors and a dependency file.
+c_flags = $(shell $(PYTHON) tools/c_flags.py $(1)) -Werror -Icsrc -MMD -MP
+
 # The files whose dates say when these dependency groups were installed.
 groups = $(addprefix $(VENV)/.group-,$(1) $(WITH))
 
@@ -24,6 +27,10 @@ build: $(call groups,build)
 	$(BIN)/python setup.py -q build_ext --inplace
 
 setup: $(call groups,build test)
+
+# Without a GPU no image is ever loaded, so one architecture will do. Empty means all of them.
+build build-sanitized lint-c: export HALFOPS_CUDA_ARCHS ?= \
+	$(shell nvidia-smi -L >/dev/null 2>&1 || echo 80)
 
 # These use no GPU, and the CUDA kernels take minutes to compile.
 demo exhaustive bench: export HALFOPS_CUDA ?= 0
@@ -63,7 +70,7 @@ test-pool-races:
 		tests/faults/pool_races.c $(addprefix csrc/runtime/,pool.c platform_posix.c platform_cpu.c)
 	$$(setarch -R true 2>/dev/null && echo setarch -R) build/pool_races
 
-check-kernels: build
+check-kernels: $(call groups,build)
 	$(BIN)/python tools/check_kernels.py
 
 # ARGS names other interpreters to install the sdist for.

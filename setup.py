@@ -3,8 +3,8 @@
 import hashlib
 import os
 import platform
-import runpy
 import shutil
+import sys
 import sysconfig
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -13,18 +13,11 @@ import numpy
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
-# Contraction would fuse some products and not others, and the targets would differ.
-FLAGS = ["-std=c11", "-O3", "-ffp-contract=off", "-fno-math-errno", "-fvisibility=hidden"]
-FLAGS += ["-Wall", "-Wextra"]
+sys.path.insert(0, str(Path(__file__).parent / "tools"))
 
-# The targets beside the scalar one: the architectures that have each, and its flags.
-AVX2 = ["-mavx2", "-mfma", "-mf16c"]
-AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
-TARGETS = {
-    "target_avx2.c": (("x86_64", "amd64"), AVX2),
-    "target_avx512.c": (("x86_64", "amd64"), AVX512),
-    "target_neon.c": (("aarch64", "arm64"), []),
-}
+from c_flags import FLAGS, TARGETS, flags_of, is_built_for
+from cuda_build import write_embedding
+from dependencies import refresh
 
 # The targets' flags suit one architecture, so a universal Python on macOS builds for its own alone.
 if (tag := sysconfig.get_platform()).endswith("universal2"):
@@ -33,29 +26,14 @@ if (tag := sysconfig.get_platform()).endswith("universal2"):
 PLATFORM = os.environ.get("_PYTHON_HOST_PLATFORM") or tag
 
 
-def find(*patterns: str) -> list[str]:
-    return sorted(path.as_posix() for pattern in patterns for path in Path().glob(pattern))
-
-
-def is_for_this_platform(source: str) -> bool:
-    name = Path(source).name
-    return name not in TARGETS or PLATFORM.endswith(TARGETS[name][0])
-
-
-def is_stale(output: str, inputs: list[str]) -> bool:
-    return not os.path.exists(output) or os.path.getmtime(output) < max(
-        map(os.path.getmtime, inputs)
-    )
-
-
 class BuildExtension(build_ext):
     def run(self) -> None:
         # Python's own flags ask for debug information, which is several times the code's size and
         # slow to compile. A build in place keeps the line numbers.
         if self.debug or "CFLAGS" in os.environ:
-            self.flags = FLAGS
+            self.debug_flags = []
         else:
-            self.flags = [*FLAGS, "-g1" if self.inplace or self.editable_mode else "-g0"]
+            self.debug_flags = ["-g1" if self.inplace or self.editable_mode else "-g0"]
         super().run()
 
     def use_clang_cl(self) -> None:
@@ -72,32 +50,34 @@ class BuildExtension(build_ext):
             self.use_clang_cl()
         # Objects are kept between builds, apart for each NumPy and each set of flags.
         command = self.compiler.cc if msvc else self.compiler.compiler_so
-        settings = repr((numpy.__version__, command, self.flags, TARGETS))
+        settings = repr((numpy.__version__, command, self.debug_flags, FLAGS, TARGETS))
         directory = os.path.join(self.build_temp, hashlib.sha256(settings.encode()).hexdigest()[:8])
         # Only csrc/python sees Python's headers, so a compiler cache can share the other objects.
         python_headers = [*ext.include_dirs, *self.compiler.include_dirs]
         self.compiler.set_include_dirs([])
 
-        def compile_one(source: str) -> str:
+        def compile_one(source: str, rule: Path) -> None:
+            flags = [*flags_of(source), *self.debug_flags, "-MMD", "-MF", str(rule)]
+            if "/targets/" in source and "-fsanitize=address" in os.environ.get("CFLAGS", ""):
+                # Marking the scope of every inlined vector doubles the time to compile.
+                flags += ["-fno-sanitize-address-use-after-scope"]
+            self.compiler.compile(
+                [source],
+                directory,
+                include_dirs=["csrc", *(python_headers if "/python/" in source else [])],
+                extra_postargs=[f"/clang:{flag}" for flag in flags] if msvc else flags,
+            )
+
+        def object_of(source: str) -> str:
             [output] = self.compiler.object_filenames([source], output_dir=directory)
-            if self.force or is_stale(output, [source, *ext.depends]):
-                flags = self.flags + TARGETS.get(Path(source).name, ((), []))[1]
-                if "/targets/" in source and "-fsanitize=address" in os.environ.get("CFLAGS", ""):
-                    # Marking the scope of every inlined vector doubles the time to compile.
-                    flags += ["-fno-sanitize-address-use-after-scope"]
-                self.compiler.compile(
-                    [source],
-                    directory,
-                    include_dirs=["csrc", *(python_headers if "/python/" in source else [])],
-                    extra_postargs=[f"/clang:{flag}" for flag in flags] if msvc else flags,
-                )
+            refresh(Path(output), lambda rule: compile_one(source, rule), self.force)
             return output
 
         # The targets take longest, so they go first.
         sources = sorted(ext.sources, key=lambda source: "/targets/" not in source)
-        sources.append(runpy.run_path("tools/cuda_build.py")["write_embedding"](self.build_temp))
+        sources.append(write_embedding(self.build_temp))
         with ThreadPoolExecutor(os.cpu_count()) as pool:
-            objects = list(pool.map(compile_one, sources))
+            objects = list(pool.map(object_of, sources))
         output = self.get_ext_fullpath(ext.name)
         Path(output).unlink(missing_ok=True)
         self.compiler.link_shared_object(objects, output, libraries=[] if msvc else ["m"])
@@ -107,8 +87,11 @@ setup(
     ext_modules=[
         Extension(
             "halfops._core",
-            sources=list(filter(is_for_this_platform, find("csrc/**/*.c"))),
-            depends=find("csrc/**/*.h"),
+            sources=sorted(
+                path.as_posix()
+                for path in Path("csrc").rglob("*.c")
+                if is_built_for(PLATFORM, path)
+            ),
             include_dirs=[numpy.get_include()],
         )
     ],

@@ -1,12 +1,10 @@
-"""Reads ptxas's reports from the last build. Every kernel must have been compiled for every
-architecture, and none may use local memory on sm_90: for spilled registers, or for an array that
-did not stay in registers."""
+"""Compiles the kernels for every architecture, and reads ptxas's reports. No kernel may use local
+memory on sm_90: for spilled registers, or for an array that did not stay in registers."""
 
 import re
 import sys
-from pathlib import Path
 
-from cuda_build import ARCHITECTURES, CACHE
+from cuda_build import ARCHITECTURES, choose_architectures, compile_modules, find_nvcc
 
 SPILL_FREE = 90
 
@@ -29,12 +27,13 @@ def problems(report: str) -> list[str]:
 
 
 def main() -> int:
+    if not (nvcc := find_nvcc()):
+        raise SystemExit("this check needs nvcc, and HALFOPS_CUDA must not be 0")
     failed = False
-    for source in sorted(Path("cuda").glob("*.cu")):
-        found = problems("".join(log.read_text() for log in CACHE.glob(f"{source.stem}-*.log")))
-        print(
-            f"{source}: {'; '.join(found) or 'compiled for every architecture, all in registers'}"
-        )
+    for image in compile_modules(nvcc, choose_architectures(nvcc, "")):
+        found = problems(image.with_suffix(".log").read_text())
+        verdict = "; ".join(found) or "compiled for every architecture, all in registers"
+        print(f"cuda/{image.stem}.cu: {verdict}")
         failed |= bool(found)
     return failed
 

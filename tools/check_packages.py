@@ -65,8 +65,11 @@ def inspect_wheel(wheel: Path) -> None:
     with zipfile.ZipFile(wheel) as archive:
         names = archive.namelist()
         [extension] = [archive.extract(name, wheel.parent) for name in names if ".so" in name]
-    package = re.compile(r"halfops/(\w+\.pyi?|py\.typed|_core\..*so)|halfops-.*\.dist-info/.*")
-    require(all(map(package.fullmatch, names)), f"the wheel has stray files: {names}")
+    tracked = set(run("git", "ls-files", "halfops").split())
+    built = re.compile(r"halfops/_core\..*so|halfops-.*\.dist-info/.*")
+    copied = {name for name in names if not built.fullmatch(name)}
+    require(copied <= tracked, f"the wheel has stray files: {copied - tracked}")
+    require(tracked <= copied, f"the wheel lacks {tracked - copied}")
     for ending in ("py.typed", "_core.pyi", "licenses/LICENSE"):
         require(any(name.endswith(ending) for name in names), f"the wheel lacks {ending}")
 

@@ -13,6 +13,8 @@ import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from dependencies import refresh
+
 ARCHITECTURES = [75, 80, 90, 100, 120]
 CACHE = Path("build/cuda")
 # Without contraction, only an explicit fma is fused, as on the CPU.
@@ -48,8 +50,7 @@ def output_of(*command: str) -> str:
     return result.stdout
 
 
-def choose_architectures(nvcc: str) -> list[int]:
-    text = os.environ.get("HALFOPS_CUDA_ARCHS", "").strip()
+def choose_architectures(nvcc: str, text: str) -> list[int]:
     if text == "native":
         text = output_of("nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader")
     known = {int(n) for n in re.findall(r"sm_(\d+)", output_of(nvcc, "--list-gpu-code"))}
@@ -61,15 +62,26 @@ def choose_architectures(nvcc: str) -> list[int]:
     return sorted(set(map(int, words)))
 
 
-def compile_module(command: list[str], source: Path, fingerprint: bytes) -> bytes:
-    """Returns the fatbin. It is cached, with ptxas's report in a .log file beside it."""
-    key = hashlib.sha256(fingerprint + source.read_bytes()).hexdigest()[:12]
-    image = CACHE / f"{source.stem}-{key}.fatbin"
-    if not image.with_suffix(".log").exists():
-        for outdated in CACHE.glob(f"{source.stem}-*"):
-            outdated.unlink()
-        image.with_suffix(".log").write_text(output_of(*command, str(source), "-o", str(image)))
-    return image.read_bytes()
+def compile_modules(nvcc: str, numbers: list[int]) -> list[Path]:
+    """Returns a fatbin for each source, with ptxas's report in a .log file beside it.
+
+    Each nvcc and each set of architectures has a folder of its own in the cache.
+    """
+    flags = [*FLAGS, *(f"-gencode=arch=compute_{n},code=sm_{n}" for n in numbers)]
+    # PTX, which the driver compiles for a newer GPU.
+    flags.append(f"-gencode=arch=compute_{numbers[-1]},code=compute_{numbers[-1]}")
+    settings = repr((output_of(nvcc, "--version"), flags))
+    directory = CACHE / hashlib.sha256(settings.encode()).hexdigest()[:8]
+
+    def image_of(source: Path) -> Path:
+        image = directory / f"{source.stem}.fatbin"
+        command = [nvcc, "--threads=0", *flags, str(source), "-o", str(image), "-MMD", "-MF"]
+        log = image.with_suffix(".log")
+        refresh(image, lambda rule: log.write_text(output_of(*command, str(rule))))
+        return image
+
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        return list(pool.map(image_of, sorted(Path("cuda").glob("*.cu"))))
 
 
 def as_c_array(name: str, data: bytes) -> str:
@@ -83,24 +95,12 @@ def embedding_source() -> str:
     if not (nvcc := find_nvcc()):
         return text + 'const ho_gpu_images ho_images = {.architectures = ""};\n'
 
-    numbers = choose_architectures(nvcc)
-    version = output_of(nvcc, "--version")
-    flags = [*FLAGS, *(f"-gencode=arch=compute_{n},code=sm_{n}" for n in numbers)]
-    # PTX, which the driver compiles for a newer GPU.
-    flags.append(f"-gencode=arch=compute_{numbers[-1]},code=compute_{numbers[-1]}")
-    headers = sorted([*Path("cuda").glob("*.cuh"), *Path("csrc/core").glob("*.h")])
-    fingerprint = repr((version, flags, [header.read_text() for header in headers])).encode()
-    sources = sorted(Path("cuda").glob("*.cu"))
-    CACHE.mkdir(parents=True, exist_ok=True)
-    command = [nvcc, "--threads=0", *flags]
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        images = pool.map(lambda source: compile_module(command, source, fingerprint), sources)
-        for source, image in zip(sources, images, strict=True):
-            text += as_c_array(f"{source.stem}_image", image)
-
-    major = int(re.findall(r"release (\d+)", version)[0])
+    numbers = choose_architectures(nvcc, os.environ.get("HALFOPS_CUDA_ARCHS", "").strip())
+    images = compile_modules(nvcc, numbers)
+    text += "".join(as_c_array(f"{image.stem}_image", image.read_bytes()) for image in images)
+    major = int(re.findall(r"release (\d+)", output_of(nvcc, "--version"))[0])
     architectures = " ".join(f"sm_{n}" for n in numbers)
-    modules = ", ".join(f'{{"{source.stem}", {source.stem}_image}}' for source in sources)
+    modules = ", ".join(f'{{"{image.stem}", {image.stem}_image}}' for image in images)
     return (
         text
         + f'const ho_gpu_images ho_images = {{"{architectures}", {1000 * major}, {{{modules}}}}};\n'

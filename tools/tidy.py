@@ -12,15 +12,10 @@ from pathlib import Path
 
 import numpy
 
-CLANG_TIDY = Path(sys.executable).with_name("clang-tidy")
-C_FLAGS = ["-std=c11", "-isystem", sysconfig.get_path("include"), "-isystem", numpy.get_include()]
+from c_flags import flags_of, is_built_for
 
-# The targets beside the scalar one: the machines whose headers can parse each, and its flags.
-TARGETS = {
-    "target_avx2.c": (("x86_64", "AMD64"), ["-mavx2", "-mfma", "-mf16c"]),
-    "target_avx512.c": (("x86_64", "AMD64"), ["-march=x86-64-v4"]),
-    "target_neon.c": (("aarch64", "arm64"), []),
-}
+CLANG_TIDY = Path(sys.executable).with_name("clang-tidy")
+PYTHON_HEADERS = ["-isystem", sysconfig.get_path("include"), "-isystem", numpy.get_include()]
 
 # Kernels are read as the emulator compiles them: as C++, after its stand-in for the CUDA language.
 KERNEL_FLAGS = ["-xc++", "-std=c++17", "-Icuda", "-include", "tests/emulator/device.h"]
@@ -47,8 +42,7 @@ def flags_for(source: Path) -> list[str] | None:
         return KERNEL_FLAGS
     if source.suffix == ".cpp":
         return emulator_flags()
-    machines, flags = TARGETS.get(source.name, ((platform.machine(),), []))
-    return C_FLAGS + flags if platform.machine() in machines else None
+    return flags_of(source) + PYTHON_HEADERS if is_built_for(platform.machine(), source) else None
 
 
 def is_clean(source: Path) -> bool:

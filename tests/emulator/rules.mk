@@ -5,7 +5,8 @@ KERNELS := $(wildcard cuda/*.cu) tests/emulator/specimens.cu
 EMULATOR_OBJECTS := $(patsubst %,$(EMULATOR)/%.o,$(KERNELS) $(wildcard tests/emulator/*.cpp))
 
 CUDA_INCLUDE = $(shell nvcc --dryrun -c none.cu 2>&1 | sed -n 's/.* INCLUDES="-I\([^"]*\)".*/\1/p')
-EMULATOR_FLAGS := -std=c++17 -g1 -march=native -fPIC -fvisibility=hidden -Wall -Wextra -MMD -MP -Icsrc
+EMULATOR_FLAGS := -std=c++17 -g1 -march=native -fPIC -fvisibility=hidden -Wall -Wextra \
+	-Werror=switch -MMD -MP -Icsrc
 KERNEL_FLAGS := -O1 -ffp-contract=off -fno-math-errno -fno-strict-aliasing -fno-exceptions \
 	-fno-threadsafe-statics -Wno-unknown-pragmas -Icuda -include tests/emulator/device.h \
 	-fsanitize=address,alignment,shift-exponent,integer-divide-by-zero -fno-sanitize-recover=all \

@@ -4,20 +4,19 @@
 
 TARGETS := build/targets
 NEON_CC ?= aarch64-linux-gnu-gcc
-TARGET_FLAGS := -std=c11 -O3 -ffp-contract=off -fno-math-errno -Wall -Wextra -Werror -Icsrc
-TARGET_INPUTS := $(wildcard csrc/core/*.h csrc/kernels/*.h csrc/kernels/*/*.h csrc/simd/*.h tests/targets/*.h) \
-	tests/targets/rules.mk
-HARNESS := tests/targets/kernels.c tests/targets/digest.c csrc/runtime/platform_cpu.c
+TARGET_RULES := tests/targets/rules.mk tools/c_flags.py
 
-compiler = $(if $(filter neon,$*),$(NEON_CC),$(CC)) $(TARGET_FLAGS)
+compiler = $(if $(filter neon,$*),$(NEON_CC),$(CC))
 vocabulary = $(if $(filter scalar,$*),core/lane.h,simd/$*.h)
-flags_avx2 := -mavx2 -mfma -mf16c
+# SIMDe translates AVX-512 to AVX2, so that target is compiled with the flags of the other.
+vector_flags = $(call c_flags,target_$(subst avx512,avx2,$*).c) $(flags_$*)
 # SIMDe is slow to optimise. At -O1, GCC 12 gives one of its temporaries a stack slot that is in use.
-flags_avx512 := $(flags_avx2) -O1 -fstack-reuse=none -Wno-psabi -include tests/targets/simde_avx512.h
+flags_avx512 := -O1 -fstack-reuse=none -Wno-psabi -include tests/targets/simde_avx512.h
 runner_neon := qemu-aarch64
 
 .PHONY: test-targets test-lane-coverage test-old-processors
-.PRECIOUS: $(TARGETS)/%.kernels.o $(TARGETS)/%.lanes.o $(TARGETS)/%.program $(TARGETS)/%.digests
+TARGET_OBJECTS := $(addprefix $(TARGETS)/%/,target.o lanes.o kernels.o digest.o platform_cpu.o)
+.PRECIOUS: $(TARGET_OBJECTS) $(TARGETS)/%.program $(TARGETS)/%.digests
 
 test-targets: $(addprefix test-target-,avx512 neon avx2) test-lane-coverage test-old-processors
 
@@ -34,17 +33,30 @@ test-old-processors: build
 	qemu-x86_64 -cpu Nehalem $(BIN)/python tests/targets/fall_back.py scalar
 	qemu-x86_64 -cpu max,-avx512f $(BIN)/python tests/targets/fall_back.py avx2
 
-$(TARGETS)/%.kernels.o: csrc/targets/target_%.c $(TARGET_INPUTS)
+$(TARGETS)/%/target.o: csrc/targets/target_%.c $(TARGET_RULES)
 	@mkdir -p $(@D)
-	$(compiler) $(flags_$*) -c -o $@ $<
+	$(compiler) $(vector_flags) -c -o $@ $<
 
-$(TARGETS)/%.lanes.o: tests/targets/lanes.c $(TARGET_INPUTS)
+$(TARGETS)/%/lanes.o: tests/targets/lanes.c $(TARGET_RULES)
 	@mkdir -p $(@D)
-	$(compiler) $(flags_$*) -include $(vocabulary) -c -o $@ $<
+	$(compiler) $(vector_flags) -include $(vocabulary) -c -o $@ $<
 
-$(TARGETS)/%.program: $(TARGETS)/%.kernels.o $(TARGETS)/%.lanes.o $(HARNESS)
-	$(compiler) -O2 -static -DTABLE=ho_$*_kernels -o $@ $^ -lm
+compile_harness = mkdir -p $(@D) && $(compiler) $(call c_flags,$<) -O2 -DTABLE=ho_$*_kernels -c -o $@ $<
+
+$(TARGETS)/%/kernels.o: tests/targets/kernels.c $(TARGET_RULES)
+	$(compile_harness)
+
+$(TARGETS)/%/digest.o: tests/targets/digest.c $(TARGET_RULES)
+	$(compile_harness)
+
+$(TARGETS)/%/platform_cpu.o: csrc/runtime/platform_cpu.c $(TARGET_RULES)
+	$(compile_harness)
+
+$(TARGETS)/%.program: $(TARGET_OBJECTS)
+	$(compiler) -static -o $@ $^ -lm
 
 $(TARGETS)/%.digests: $(TARGETS)/%.program
 	$(runner_$*) $< >$@.partial
 	mv $@.partial $@
+
+-include $(wildcard $(TARGETS)/*/*.d)
