@@ -1,19 +1,27 @@
 """States that earlier releases wrote must load for good, so their files are never rewritten.
 
-After raising the format version, add that version's files: python tests/test_stored_states.py
+After raising the format version, add that version's files: python tests/optim/test_stored_states.py
 """
 
+import contextlib
+import pickle
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from halfops._optimizers import FORMAT_VERSION
+from halfops.optim._stored import FORMAT_VERSION
 from oracles import as_float64
-from training_runs import BF16, NumpyRun, TorchRun
+from training_runs import BF16, DistributedCheckpointRun, NumpyRun, TorchRun
 
 FOLDER = Path(__file__).parents[1] / "data" / "optimizers"
-SUFFIXES = {NumpyRun: "npz", TorchRun: "pt"}
+MEDIA = {
+    "npz": NumpyRun,
+    "optim.pickle": NumpyRun,
+    "pt": TorchRun,
+    "torch.pickle": TorchRun,
+    "dcp": DistributedCheckpointRun,
+}
 LR, STEPS = 0.01, 3
 OPTIONS = {
     "Adam": {"betas": (0.5, 0.75), "amsgrad": True, "rounding": "remainder", "seed": 1},
@@ -24,8 +32,35 @@ WEIGHTS = [np.ones((2, 3), BF16), np.ones(4, np.float32)]
 GRADS = [np.arange(1, w.size + 1).reshape(w.shape).astype(w.dtype) for w in WEIGHTS]
 
 
-def path(version, kind, run_type):
-    return FOLDER / f"{kind.lower()}_v{version}.{SUFFIXES[run_type]}"
+def path(version, kind, medium):
+    return FOLDER / f"{kind.lower()}_v{version}.{medium}"
+
+
+def write(run, file):
+    if file.suffix == ".pickle":
+        file.write_bytes(pickle.dumps((run.params, run.optimizer)))
+    elif file.suffix == ".dcp":
+        # The checkpoint records the path that it is given.
+        with contextlib.chdir(file.parent):
+            run.save_to(file.name)
+    else:
+        file.write_bytes(run.save())
+
+
+def resume(version, kind, medium):
+    file = path(version, kind, medium)
+    # A distributed checkpoint is read into the entries that the optimizer has.
+    shaping = ("amsgrad", "rounding", "state_dtype") if medium == "dcp" else ()
+    options = {name: value for name, value in OPTIONS[kind].items() if name in shaping}
+    # Three steps of Adam take a weight from 1 to 0.97, of which this is the bfloat16 part.
+    run = MEDIA[medium](kind, [np.full((2, 3), 0.97, BF16), WEIGHTS[1]], **options)
+    if file.suffix == ".pickle":
+        run.params, run.optimizer = pickle.loads(file.read_bytes())
+    elif file.suffix == ".dcp":
+        run.load_from(file)
+    else:
+        run.load(file.read_bytes())
+    return run
 
 
 def expected_arrays(kind, grad, steps):
@@ -38,13 +73,11 @@ def expected_arrays(kind, grad, steps):
     return arrays | ({"max_exp_avg_sq": squares} if kind == "Adam" else {})
 
 
-@pytest.mark.parametrize("run_type", SUFFIXES)
+@pytest.mark.parametrize("medium", MEDIA)
 @pytest.mark.parametrize("kind", OPTIONS)
 @pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
-def test_a_stored_state_continues(version, kind, run_type):
-    # Three steps of Adam take a weight from 1 to 0.97, of which this is the bfloat16 part.
-    run = run_type(kind, [np.full((2, 3), 0.97, BF16), WEIGHTS[1]])
-    run.load(path(version, kind, run_type).read_bytes())
+def test_a_stored_state_continues(version, kind, medium):
+    run = resume(version, kind, medium)
     run.step(GRADS)
     dtype, error = (BF16, 2.0**-6) if kind == "AdamW" else (np.float32, 1e-6)
     for i, grad in enumerate(GRADS):
@@ -63,12 +96,12 @@ def test_a_stored_state_continues(version, kind, run_type):
 def write_missing_files():
     FOLDER.mkdir(exist_ok=True)
     for kind, options in OPTIONS.items():
-        for run_type in SUFFIXES:
+        for medium, run_type in MEDIA.items():
             run = run_type(kind, WEIGHTS, lr=LR, **options)
             for _ in range(STEPS):
                 run.step(GRADS)
-            if not (file := path(FORMAT_VERSION, kind, run_type)).exists():
-                file.write_bytes(run.save())
+            if not (file := path(FORMAT_VERSION, kind, medium)).exists():
+                write(run, file)
 
 
 if __name__ == "__main__":

@@ -141,6 +141,36 @@ class TorchCudaRun(TorchRun):
     device = "cuda"
 
 
+class DistributedCheckpointRun(TorchRun):
+    """Saved as torch.distributed.checkpoint's manual says, with a frozen parameter at the end."""
+
+    def __init__(self, kind, weights, **options):
+        super().__init__(kind, weights, **options)
+        frozen = self.torch.nn.Parameter(self.torch.ones(2), requires_grad=False)
+        self.model = self.torch.nn.ParameterList([*self.params, frozen])
+        self.optimizer = type(self.optimizer)(self.model.parameters(), **options)
+        self.dcp = peer("torch.distributed.checkpoint")
+        self.states = peer("torch.distributed.checkpoint.state_dict")
+
+    def _both_states(self):
+        both = self.states.get_state_dict(self.model, self.optimizer)
+        return dict(zip(["model_state_dict", "optim_state_dict"], both, strict=True))
+
+    def save_to(self, folder):
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "torch.distributed is")
+            self.dcp.save(self._both_states(), checkpoint_id=folder)
+
+    def load_from(self, folder, partial=False):
+        template = self._both_states()
+        planner = self.dcp.DefaultLoadPlanner(allow_partial_load=partial)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "torch.distributed is")
+            self.dcp.load(template, checkpoint_id=folder, planner=planner)
+        self.states.set_state_dict(self.model, self.optimizer, **template)
+        return self
+
+
 class ReferenceRun(TorchRun):
     """torch.optim's own classes, with torch's own clipping."""
 

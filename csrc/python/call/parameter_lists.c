@@ -1,4 +1,4 @@
-/* Questions about a whole list of arrays, for halfops/_optimizers.py and halfops/optim.py. */
+/* Questions about a whole list of arrays, for halfops/optim. */
 #include "python/call/call.h"
 
 /* Adds the tuple's arrays, which must all be in one place. */

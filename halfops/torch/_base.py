@@ -1,4 +1,6 @@
-"""Drop-in replacements for `torch.optim`'s Adam, AdamW and Adagrad that learn in bfloat16."""
+"""What the classes of `halfops.torch` have in common."""
+
+# mypy: allow-subclassing-any, allow-untyped-decorators
 
 import math
 from collections.abc import Callable, Iterator, Mapping
@@ -10,12 +12,10 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from halfops import _optimizers, _torch_shards
-from halfops._optimizers import Options as _Options
-from halfops._optimizers import Rounding as _Rounding
-from halfops._optimizers import State as _State
-
-__all__ = ["Adagrad", "Adam", "AdamW"]
+from halfops.optim import _algorithms, _clipping, _options, _stored
+from halfops.optim._algorithms import State
+from halfops.optim._options import Options
+from halfops.torch import _shards
 
 # torch's ways of running the same algorithm. They describe an optimizer, not a training run.
 _IMPLEMENTATION_OPTIONS = ("foreach", "fused", "capturable", "differentiable")
@@ -24,25 +24,25 @@ _LATER_OPTIONS = ("amsgrad", "maximize", "decoupled_weight_decay")
 # Without DLPack's C interface, a tensor that requires a gradient cannot be exported.
 _MUST_DETACH = not hasattr(Tensor, "__dlpack_c_exchange_api__")
 
-_Place = tuple[torch.device, _torch_shards.Sharding | None]
+_Place = tuple[torch.device, _shards.Sharding | None]
 
 
 @dataclass
 class _Batch:
     """The parameters of one group that one kernel call updates."""
 
-    options: _Options
+    options: Options
     device: torch.device
-    sharding: _torch_shards.Sharding | None
+    sharding: _shards.Sharding | None
     params: list[Any] = field(default_factory=list)
     grads: list[Any] = field(default_factory=list)
     positions: list[int] = field(default_factory=list)
-    states: list[_State] = field(default_factory=list)
+    states: list[State] = field(default_factory=list)
 
 
-class _Optimizer(torch.optim.Optimizer):
-    _algorithm: ClassVar[_optimizers.Algorithm]
-    _fixed_options: ClassVar[_Options] = {}
+class Optimizer(torch.optim.Optimizer):
+    _algorithm: ClassVar[_algorithms.Algorithm]
+    _fixed_options: ClassVar[Options] = {}
     # GradScaler then sets `grad_scale` and `found_inf` for a step, and allows float16 gradients.
     _step_supports_amp_scaling = True
 
@@ -54,7 +54,7 @@ class _Optimizer(torch.optim.Optimizer):
             )
         self._shard_group = shard_group
         # The version is in each group because ZeRO and distributed checkpoints keep nothing else.
-        options["format_version"] = _optimizers.FORMAT_VERSION
+        options["format_version"] = _stored.FORMAT_VERSION
         options["state_dtype"] = self._checked(options)["state_dtype"]
         super().__init__(params, options)
 
@@ -84,8 +84,8 @@ class _Optimizer(torch.optim.Optimizer):
 
         If it does not fit, the error names the entry, and the optimizer stays as it was.
         """
-        _optimizers.require_keys("state_dict", state_dict, ())
-        states: dict[Tensor, _State] = {}
+        _stored.require_keys("state_dict", state_dict, ())
+        states: dict[Tensor, State] = {}
 
         # torch would cast the state to the parameters' dtype, so it is given none. These hooks
         # are the nearest to the load, and the user's own see what they would with torch's classes.
@@ -101,11 +101,11 @@ class _Optimizer(torch.optim.Optimizer):
         ):
             super().load_state_dict(state_dict)
 
-    def _checked(self, group: Mapping[str, Any]) -> _Options:
+    def _checked(self, group: Mapping[str, Any]) -> Options:
         for name in "capturable", "differentiable":
             if group.get(name):
                 raise ValueError(f"{name} is {group[name]!r}; halfops supports only False")
-        _optimizers.check_version("format_version", group["format_version"])
+        _stored.check_version("format_version", group["format_version"])
         return self._algorithm.checked(group)
 
     @staticmethod
@@ -128,8 +128,8 @@ class _Optimizer(torch.optim.Optimizer):
         ]
         return f"{labels[position]}{'.grad' if kind == 'grad' else ''}"
 
-    def _array_dtypes(self, options: _Options, param: Tensor, position: int) -> dict[str, str]:
-        dtype = _optimizers.dtype_name(param.dtype)
+    def _array_dtypes(self, options: Options, param: Tensor, position: int) -> dict[str, str]:
+        dtype = _options.dtype_name(param.dtype)
         return self._algorithm.array_dtypes(options, dtype, lambda: self._label(position))
 
     @torch.compiler.disable
@@ -139,12 +139,12 @@ class _Optimizer(torch.optim.Optimizer):
         if any(group["max_grad_norm"] is not None for group in self.param_groups):
             norm = math.sqrt(self._squared_norm(batches)) * unscale
             if not math.isfinite(norm):
-                _optimizers.warn_of_skipped_step(norm, stacklevel=1)
+                _clipping.warn_of_skipped_step(norm, stacklevel=1)
                 return
         for batch in batches:
             self._find_states(batch)
         for batch in batches:
-            clip = _optimizers.clipping_factor(norm, batch.options["max_grad_norm"])
+            clip = _clipping.clipping_factor(norm, batch.options["max_grad_norm"])
             self._run(batch, unscale * clip)
 
     def _batches(self) -> Iterator[_Batch]:
@@ -164,9 +164,9 @@ class _Optimizer(torch.optim.Optimizer):
                         f"{self._label(position, 'grad')} is sparse ({grad.layout}); it must be "
                         "dense. Use sparse=False, or give this parameter to torch.optim.SparseAdam"
                     )
-                if type(grad) is not Tensor and _torch_shards.is_dtensor(param):
-                    place = param.device, _torch_shards.Sharding.of(param)
-                    grad = _torch_shards.local_gradient(param, grad)
+                if type(grad) is not Tensor and _shards.is_dtensor(param):
+                    place = param.device, _shards.Sharding.of(param)
+                    grad = _shards.local_gradient(param, grad)
                 else:
                     place = param.device, None
                 # Neighbours are nearly always in one place, and comparing is cheaper than hashing.
@@ -195,16 +195,16 @@ class _Optimizer(torch.optim.Optimizer):
         plain = sharded = 0.0
         gpu = next((device for device, _ in places if device.type == "cuda"), None)
         for (_, sharding), (grads, positions) in places.items():
-            with _optimizers.Relabelled(self._label, positions):
-                total = _optimizers.squared_norm(grads)
+            with _algorithms.Relabelled(self._label, positions):
+                total = _clipping.squared_norm(grads)
             if sharding is None:
                 plain += total
                 continue
             for process_group in sharding.groups():
-                total = _torch_shards.sum_over(process_group, total, gpu)
+                total = _shards.sum_over(process_group, total, gpu)
             sharded += total
         if self._shard_group is not None:
-            plain = _torch_shards.sum_over(self._shard_group, plain, gpu)
+            plain = _shards.sum_over(self._shard_group, plain, gpu)
         return plain + sharded
 
     def _find_states(self, batch: _Batch) -> None:
@@ -216,13 +216,13 @@ class _Optimizer(torch.optim.Optimizer):
             keys = keys_by_dtype.get(param.dtype)
             if keys is None:
                 arrays = self._array_dtypes(batch.options, param, position)
-                keys = keys_by_dtype[param.dtype] = {*_optimizers.BITS, *arrays}
+                keys = keys_by_dtype[param.dtype] = {*_stored.BITS, *arrays}
             state = self.state[param]
             if state.keys() != keys or state[moment].dtype is not moment_dtype:
                 self._complete(state, batch.options, param, position)
             batch.states.append(state)
 
-    def _complete(self, state: _State, options: _Options, param: Tensor, position: int) -> None:
+    def _complete(self, state: State, options: Options, param: Tensor, position: int) -> None:
         """The state may be empty, made for other options, or torch's, put in place by ZeRO."""
         dtypes = self._array_dtypes(options, param, position)
         for name, dtype_name in dtypes.items():
@@ -230,25 +230,25 @@ class _Optimizer(torch.optim.Optimizer):
             if name in state:
                 state[name] = state[name].to(dtype)
             else:
-                value = _optimizers.initial_value(options, name)
+                value = _algorithms.initial_value(options, name)
                 state[name] = torch.full_like(param, value, dtype=dtype)
         for name in {"max_exp_avg_sq", "remainder"} - dtypes.keys():
             state.pop(name, None)
         state["step"] = int(state.get("step", 0))
         if "stream" not in state:
-            by_rank = self._shard_group is not None and not _torch_shards.is_dtensor(param)
+            by_rank = self._shard_group is not None and not _shards.is_dtensor(param)
             rank = dist.get_rank(self._shard_group) if by_rank else 0
             seed = options["seed"]
-            state["stream"] = _optimizers.derive_stream(seed, position=position, rank=rank)
+            state["stream"] = _algorithms.derive_stream(seed, position=position, rank=rank)
 
     def _run(self, batch: _Batch, grad_scale: float) -> None:
         params, states = batch.params, batch.states
         if batch.sharding is not None:
             params = [param.to_local() for param in params]
-            states = _torch_shards.local_states(states, batch.sharding)
+            states = _shards.local_states(states, batch.sharding)
         if _MUST_DETACH:
             params = [param.detach() for param in params]
-        with _optimizers.Relabelled(self._label, batch.positions):
+        with _algorithms.Relabelled(self._label, batch.positions):
             self._algorithm.step(batch.options, params, batch.grads, states, grad_scale)
         for state in batch.states:
             state["step"] += 1
@@ -258,7 +258,7 @@ class _Optimizer(torch.optim.Optimizer):
             torch.autograd.graph.increment_version(params)
 
     def _read_groups(self, saved: dict[str, Any]) -> list[dict[str, Any]]:
-        _optimizers.require_keys("state_dict", saved, ("state", "param_groups"))
+        _stored.require_keys("state_dict", saved, ("state", "param_groups"))
         _require_length("state_dict['param_groups']", saved["param_groups"], self.param_groups)
         return [
             self._read_group(f"state_dict['param_groups'][{i}]", group, self.param_groups[i])
@@ -267,35 +267,35 @@ class _Optimizer(torch.optim.Optimizer):
 
     def _read_group(self, label: str, saved: Any, current: dict[str, Any]) -> dict[str, Any]:
         """The saved options replace the current ones; torch's leave halfops' own as they are."""
-        _optimizers.require_keys(label, saved, ("params",))
+        _stored.require_keys(label, saved, ("params",))
         needed = self._algorithm.option_names
         if "format_version" in saved or "rounding" in saved:
-            _optimizers.require_keys(label, saved, ("format_version",))
-            _optimizers.check_version(f"{label}['format_version']", saved["format_version"])
+            _stored.require_keys(label, saved, ("format_version",))
+            _stored.check_version(f"{label}['format_version']", saved["format_version"])
         else:
-            optional = _optimizers.OWN_OPTIONS + _LATER_OPTIONS
+            optional = _options.OWN_OPTIONS + _LATER_OPTIONS
             needed = tuple(name for name in needed if name not in optional)
-        _optimizers.require_keys(label, saved, needed)
+        _stored.require_keys(label, saved, needed)
         _require_length(f"{label}['params']", saved["params"], current["params"])
         group = {name: current[name] for name in self._algorithm.option_names} | dict(saved)
         for name in _IMPLEMENTATION_OPTIONS:
             if name in current:
                 group[name] = current[name]
-        group |= {"format_version": _optimizers.FORMAT_VERSION, **self._fixed_options}
+        group |= {"format_version": _stored.FORMAT_VERSION, **self._fixed_options}
         group["state_dtype"] = self._checked(group)["state_dtype"]
         return group
 
     def _read_states(
         self, saved: dict[str, Any], groups: list[dict[str, Any]]
-    ) -> Iterator[tuple[Tensor, _State]]:
-        _optimizers.require_keys("state_dict['state']", saved["state"], ())
+    ) -> Iterator[tuple[Tensor, State]]:
+        _stored.require_keys("state_dict['state']", saved["state"], ())
         unread = dict(saved["state"])
         position = 0
         for group, as_saved, own in zip(
             groups, saved["param_groups"], self.param_groups, strict=True
         ):
             options = self._checked(group)
-            counts = tuple(_optimizers.BITS) if "format_version" in as_saved else ("step",)
+            counts = tuple(_stored.BITS) if "format_version" in as_saved else ("step",)
             for key, param in zip(group["params"], own["params"], strict=True):
                 # A parameter that has had no gradient yet has no state.
                 entry = unread.pop(key, None)
@@ -327,111 +327,21 @@ def _require_length(label: str, saved: Any, own: list[Any]) -> None:
 
 def _read_state(
     label: str, saved: Any, param: Tensor, counts: tuple[str, ...], dtypes: dict[str, str]
-) -> _State:
+) -> State:
     """Return a copy of one parameter's state, on its device and in its memory format."""
-    _optimizers.require_keys(label, saved, (*counts, *dtypes))
-    state: _State = {
-        name: _optimizers.read_count(f"{label}[{name!r}]", saved[name], _optimizers.BITS[name])
+    _stored.require_keys(label, saved, (*counts, *dtypes))
+    state: State = {
+        name: _stored.read_count(f"{label}[{name!r}]", saved[name], _stored.BITS[name])
         for name in counts
     }
-    sharded = _torch_shards.is_dtensor(param)
+    sharded = _shards.is_dtensor(param)
     for name, dtype in dtypes.items():
         value, where = saved[name], f"{label}[{name!r}]"
-        if not isinstance(value, Tensor) or _torch_shards.is_dtensor(value) != sharded:
+        if not isinstance(value, Tensor) or _shards.is_dtensor(value) != sharded:
             raise TypeError(
                 f"{where} is of type {type(value).__name__}; it must be a "
                 f"{'DTensor' if sharded else 'Tensor'}, like its parameter"
             )
-        _optimizers.check_stored_array(where, value, param.shape, dtype)
+        _stored.check_stored_array(where, value, param.shape, dtype)
         state[name] = torch.empty_like(param, dtype=getattr(torch, dtype)).copy_(value)
     return state
-
-
-class Adam(_Optimizer):
-    """`torch.optim.Adam` for bfloat16, float16 and float32 parameters, on the CPU or CUDA.
-
-    `rounding`, `state_dtype`, `seed` and `max_grad_norm` are as for `halfops.optim.Adam`, and a
-    group may have its own. `shard_group` is the process group whose ranks hold different
-    parameters, as under `ZeroRedundancyOptimizer`; DTensors use their mesh instead. `foreach` and
-    `fused` change nothing. `capturable` and `differentiable` must be False.
-    """
-
-    _algorithm = _optimizers.ADAM
-
-    def __init__(
-        self,
-        params: ParamsT,
-        lr: float | Tensor = 1e-3,
-        betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999),
-        eps: float = 1e-8,
-        weight_decay: float = 0,
-        amsgrad: bool = False,
-        *,
-        foreach: bool | None = None,
-        maximize: bool = False,
-        capturable: bool = False,
-        differentiable: bool = False,
-        fused: bool | None = None,
-        decoupled_weight_decay: bool = False,
-        rounding: _Rounding = "stochastic",
-        state_dtype: torch.dtype | str = torch.float32,
-        seed: int = 0,
-        max_grad_norm: float | None = None,
-        shard_group: "dist.ProcessGroup | None" = None,
-    ) -> None:
-        super().__init__(params, **_optimizers.given_options(locals()))
-
-
-class AdamW(Adam):
-    """`torch.optim.AdamW`. The last five arguments are as for `Adam`."""
-
-    _fixed_options: ClassVar[_Options] = {"decoupled_weight_decay": True}
-
-    def __init__(
-        self,
-        params: ParamsT,
-        lr: float | Tensor = 1e-3,
-        betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999),
-        eps: float = 1e-8,
-        weight_decay: float = 1e-2,
-        amsgrad: bool = False,
-        *,
-        maximize: bool = False,
-        foreach: bool | None = None,
-        capturable: bool = False,
-        differentiable: bool = False,
-        fused: bool | None = None,
-        rounding: _Rounding = "stochastic",
-        state_dtype: torch.dtype | str = torch.float32,
-        seed: int = 0,
-        max_grad_norm: float | None = None,
-        shard_group: "dist.ProcessGroup | None" = None,
-    ) -> None:
-        super().__init__(params, **_optimizers.given_options(locals()), **self._fixed_options)
-
-
-class Adagrad(_Optimizer):
-    """`torch.optim.Adagrad`, for dense gradients. The last five arguments are as for `Adam`."""
-
-    _algorithm = _optimizers.ADAGRAD
-
-    def __init__(
-        self,
-        params: ParamsT,
-        lr: float | Tensor = 1e-2,
-        lr_decay: float = 0,
-        weight_decay: float = 0,
-        initial_accumulator_value: float = 0,
-        eps: float = 1e-10,
-        foreach: bool | None = None,
-        *,
-        maximize: bool = False,
-        differentiable: bool = False,
-        fused: bool | None = None,
-        rounding: _Rounding = "stochastic",
-        state_dtype: torch.dtype | str = torch.float32,
-        seed: int = 0,
-        max_grad_norm: float | None = None,
-        shard_group: "dist.ProcessGroup | None" = None,
-    ) -> None:
-        super().__init__(params, **_optimizers.given_options(locals()))

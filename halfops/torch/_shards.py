@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from halfops._optimizers import State, derive_stream
+from halfops.optim._algorithms import State, derive_stream
 
 
 def is_dtensor(tensor: object) -> bool:

@@ -1,4 +1,4 @@
-"""Optimizers for NumPy and device arrays, which learn in bfloat16 as they would in float32."""
+"""What the classes of `halfops.optim` have in common."""
 
 import json
 import math
@@ -6,18 +6,16 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import NDArray
 
-from halfops import _core, _optimizers
+from halfops import _core
 from halfops._arguments import nonnegative
 from halfops._exchange import asarray
-from halfops._optimizers import Options as _Options
-from halfops._optimizers import Rounding as _Rounding
-from halfops._optimizers import State as _State
+from halfops.optim import _algorithms, _clipping, _stored
+from halfops.optim._algorithms import State
+from halfops.optim._options import Options
 
-__all__ = ["Adagrad", "Adam", "AdamW"]
-
-_Params = Iterable[object] | Mapping[str, object]
+Params = Iterable[object] | Mapping[str, object]
 
 _DTYPES: dict[str, Any] = {"bfloat16": _core.bfloat16, "float32": np.float32, "int16": np.int16}
 
@@ -40,18 +38,18 @@ def _by_key(params: Any) -> dict[Any, object]:
     return dict(enumerate(params))
 
 
-class _Optimizer:
-    _algorithm: ClassVar[_optimizers.Algorithm]
-    _fixed_options: ClassVar[_Options] = {}
+class Optimizer:
+    _algorithm: ClassVar[_algorithms.Algorithm]
+    _fixed_options: ClassVar[Options] = {}
 
-    def __init__(self, params: _Params, **options: Any) -> None:
+    def __init__(self, params: Params, **options: Any) -> None:
         self._options = self._algorithm.checked(options)
         self._named = isinstance(params, Mapping)
         self._params = _by_key(params)
         keys = list(self._params)
         if not keys:
             raise ValueError("params is empty; it must have at least one array")
-        with _optimizers.Relabelled(_label, keys):
+        with _algorithms.Relabelled(_label, keys):
             gpu, layouts = _core.describe_parameters(tuple(self._params.values()))
         self._device = f"cuda:{gpu}" if gpu >= 0 else None
         self._layouts = dict(zip(keys, layouts, strict=True))
@@ -75,12 +73,12 @@ class _Optimizer:
         states = [self._states[key] for key in keys]
         params = [self._params[key] for key in keys]
         limit = self._options["max_grad_norm"]
-        with _optimizers.Relabelled(_label, keys):
-            norm = 0 if limit is None else math.sqrt(_optimizers.squared_norm(present))
+        with _algorithms.Relabelled(_label, keys):
+            norm = 0 if limit is None else math.sqrt(_clipping.squared_norm(present))
             if not math.isfinite(norm):
-                _optimizers.warn_of_skipped_step(norm, stacklevel=2)
+                _clipping.warn_of_skipped_step(norm, stacklevel=2)
                 return
-            scale = _optimizers.clipping_factor(norm, limit)
+            scale = _clipping.clipping_factor(norm, limit)
             self._algorithm.step(self._options, params, present, states, scale)
         for state in states:
             state["step"] += 1
@@ -88,7 +86,7 @@ class _Optimizer:
     def state_dict(self) -> dict[str, NDArray[Any]]:
         """Return a copy of the options and the state: NumPy arrays, for `np.savez(f, **them)`."""
         saved = {
-            "format_version": np.array(_optimizers.FORMAT_VERSION, np.int64),
+            "format_version": np.array(_stored.FORMAT_VERSION, np.int64),
             "options": np.array(json.dumps(self._options)),
         }
         for key, state in self._states.items():
@@ -105,8 +103,8 @@ class _Optimizer:
 
         If it does not fit, the error names the entry, and the optimizer stays as it was.
         """
-        _optimizers.require_keys("state_dict", state_dict, ["format_version"])
-        _optimizers.check_version("state_dict['format_version']", state_dict["format_version"])
+        _stored.require_keys("state_dict", state_dict, ["format_version"])
+        _stored.check_version("state_dict['format_version']", state_dict["format_version"])
         options = self._read_options(state_dict)
         states = {key: self._read_state(state_dict, options, key) for key in self._params}
         known = {f"state/{key}/{name}" for key, state in states.items() for name in state}
@@ -138,7 +136,7 @@ class _Optimizer:
             keys = [key for key, grad in enumerate(grads) if grad is not None]
         return keys, [grads[key] for key in keys]
 
-    def _array_dtypes(self, options: _Options, key: Any) -> dict[str, str]:
+    def _array_dtypes(self, options: Options, key: Any) -> dict[str, str]:
         return self._algorithm.array_dtypes(options, self._layouts[key][1], lambda: _label(key))
 
     def _new_array(self, key: Any, dtype: str, values: Any) -> object:
@@ -150,113 +148,36 @@ class _Optimizer:
         array[...] = values
         return _core.to_device(array, self._device) if self._device else array
 
-    def _first_state(self, key: Any, position: int) -> _State:
-        stream = _optimizers.derive_stream(self._options["seed"], position=position)
-        state: _State = {"step": 0, "stream": stream}
+    def _first_state(self, key: Any, position: int) -> State:
+        stream = _algorithms.derive_stream(self._options["seed"], position=position)
+        state: State = {"step": 0, "stream": stream}
         for name, dtype in self._array_dtypes(self._options, key).items():
-            value = _optimizers.initial_value(self._options, name)
+            value = _algorithms.initial_value(self._options, name)
             state[name] = self._new_array(key, dtype, value)
         return state
 
-    def _read_options(self, saved: Mapping[str, Any]) -> _Options:
-        _optimizers.require_keys("state_dict", saved, ["options"])
+    def _read_options(self, saved: Mapping[str, Any]) -> Options:
+        _stored.require_keys("state_dict", saved, ["options"])
         try:
             options = json.loads(str(saved["options"]))
         except ValueError:
             raise ValueError(
                 f"state_dict['options'] is {saved['options']!r}; it must be JSON text"
             ) from None
-        _optimizers.require_keys("state_dict['options']", options, self._algorithm.option_names)
+        _stored.require_keys("state_dict['options']", options, self._algorithm.option_names)
         return self._algorithm.checked(options | self._fixed_options)
 
-    def _read_state(self, saved: Mapping[str, Any], options: _Options, key: Any) -> _State:
+    def _read_state(self, saved: Mapping[str, Any], options: Options, key: Any) -> State:
         dtypes = self._array_dtypes(options, key)
-        state: _State = {}
+        state: State = {}
         for name in "step", "stream", *dtypes:
             entry = f"state/{key}/{name}"
             label = f"state_dict[{entry!r}]"
-            _optimizers.require_keys("state_dict", saved, [entry])
+            _stored.require_keys("state_dict", saved, [entry])
             if name in dtypes:
                 array = np.asarray(saved[entry])
-                _optimizers.check_stored_array(label, array, self._layouts[key][0], dtypes[name])
+                _stored.check_stored_array(label, array, self._layouts[key][0], dtypes[name])
                 state[name] = self._new_array(key, dtypes[name], array)
             else:
-                state[name] = _optimizers.read_count(label, saved[entry], _optimizers.BITS[name])
+                state[name] = _stored.read_count(label, saved[entry], _stored.BITS[name])
         return state
-
-
-class Adam(_Optimizer):
-    """`torch.optim.Adam`'s algorithm, for a list or a dict of arrays that are in one place.
-
-    `rounding` says how a 16-bit weight keeps updates that are smaller than its last place:
-    "stochastic" keeps them on average; "remainder" keeps them exactly, in 2 more bytes for each
-    bfloat16 weight; "nearest" loses them. `state_dtype` is that of the moments, float32 or
-    bfloat16. `seed` fixes the random bits. `max_grad_norm` clips the gradients by their global
-    norm, without changing them, and skips the step with a warning if that norm is not finite.
-    """
-
-    _algorithm = _optimizers.ADAM
-
-    def __init__(
-        self,
-        params: _Params,
-        lr: float = 1e-3,
-        betas: tuple[float, float] = (0.9, 0.999),
-        eps: float = 1e-8,
-        weight_decay: float = 0,
-        amsgrad: bool = False,
-        *,
-        maximize: bool = False,
-        decoupled_weight_decay: bool = False,
-        rounding: _Rounding = "stochastic",
-        state_dtype: DTypeLike = np.float32,
-        seed: int = 0,
-        max_grad_norm: float | None = None,
-    ) -> None:
-        super().__init__(params, **_optimizers.given_options(locals()))
-
-
-class AdamW(Adam):
-    """`Adam` with decoupled weight decay, as in `torch.optim.AdamW`."""
-
-    _fixed_options: ClassVar[_Options] = {"decoupled_weight_decay": True}
-
-    def __init__(
-        self,
-        params: _Params,
-        lr: float = 1e-3,
-        betas: tuple[float, float] = (0.9, 0.999),
-        eps: float = 1e-8,
-        weight_decay: float = 1e-2,
-        amsgrad: bool = False,
-        *,
-        maximize: bool = False,
-        rounding: _Rounding = "stochastic",
-        state_dtype: DTypeLike = np.float32,
-        seed: int = 0,
-        max_grad_norm: float | None = None,
-    ) -> None:
-        super().__init__(params, **_optimizers.given_options(locals()), **self._fixed_options)
-
-
-class Adagrad(_Optimizer):
-    """`torch.optim.Adagrad`'s algorithm. The last four arguments are as for `Adam`."""
-
-    _algorithm = _optimizers.ADAGRAD
-
-    def __init__(
-        self,
-        params: _Params,
-        lr: float = 1e-2,
-        lr_decay: float = 0,
-        weight_decay: float = 0,
-        initial_accumulator_value: float = 0,
-        eps: float = 1e-10,
-        *,
-        maximize: bool = False,
-        rounding: _Rounding = "stochastic",
-        state_dtype: DTypeLike = np.float32,
-        seed: int = 0,
-        max_grad_norm: float | None = None,
-    ) -> None:
-        super().__init__(params, **_optimizers.given_options(locals()))

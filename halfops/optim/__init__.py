@@ -1,0 +1,89 @@
+"""Optimizers for NumPy and device arrays, which learn in bfloat16 as they would in float32."""
+
+# Pickles name a class by its module, so the public ones are defined here.
+
+from typing import ClassVar
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from halfops.optim import _algorithms, _base, _options
+
+__all__ = ["Adagrad", "Adam", "AdamW"]
+
+
+class Adam(_base.Optimizer):
+    """`torch.optim.Adam`'s algorithm, for a list or a dict of arrays that are in one place.
+
+    `rounding` says how a 16-bit weight keeps updates that are smaller than its last place:
+    "stochastic" keeps them on average; "remainder" keeps them exactly, in 2 more bytes for each
+    bfloat16 weight; "nearest" loses them. `state_dtype` is that of the moments, float32 or
+    bfloat16. `seed` fixes the random bits. `max_grad_norm` clips the gradients by their global
+    norm, without changing them, and skips the step with a warning if that norm is not finite.
+    """
+
+    _algorithm = _algorithms.ADAM
+
+    def __init__(
+        self,
+        params: _base.Params,
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        amsgrad: bool = False,
+        *,
+        maximize: bool = False,
+        decoupled_weight_decay: bool = False,
+        rounding: _options.Rounding = "stochastic",
+        state_dtype: DTypeLike = np.float32,
+        seed: int = 0,
+        max_grad_norm: float | None = None,
+    ) -> None:
+        super().__init__(params, **_options.given_options(locals()))
+
+
+class AdamW(Adam):
+    """`Adam` with decoupled weight decay, as in `torch.optim.AdamW`."""
+
+    _fixed_options: ClassVar[_options.Options] = {"decoupled_weight_decay": True}
+
+    def __init__(
+        self,
+        params: _base.Params,
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        amsgrad: bool = False,
+        *,
+        maximize: bool = False,
+        rounding: _options.Rounding = "stochastic",
+        state_dtype: DTypeLike = np.float32,
+        seed: int = 0,
+        max_grad_norm: float | None = None,
+    ) -> None:
+        super().__init__(params, **_options.given_options(locals()), **self._fixed_options)
+
+
+class Adagrad(_base.Optimizer):
+    """`torch.optim.Adagrad`'s algorithm. The last four arguments are as for `Adam`."""
+
+    _algorithm = _algorithms.ADAGRAD
+
+    def __init__(
+        self,
+        params: _base.Params,
+        lr: float = 1e-2,
+        lr_decay: float = 0,
+        weight_decay: float = 0,
+        initial_accumulator_value: float = 0,
+        eps: float = 1e-10,
+        *,
+        maximize: bool = False,
+        rounding: _options.Rounding = "stochastic",
+        state_dtype: DTypeLike = np.float32,
+        seed: int = 0,
+        max_grad_norm: float | None = None,
+    ) -> None:
+        super().__init__(params, **_options.given_options(locals()))

@@ -1,0 +1,77 @@
+"""The options of the optimizers in both modules: a dict with torch's names."""
+
+import math
+import operator
+from collections.abc import Callable, Mapping
+from typing import Any, Literal
+
+import numpy as np
+
+from halfops._arguments import choice, decay_rates, nonnegative, real
+
+Rounding = Literal["stochastic", "remainder", "nearest"]
+Options = dict[str, Any]
+
+
+def _flag(name: str, value: Any) -> bool:
+    if not isinstance(value, int | np.bool_) or value not in (0, 1):
+        raise TypeError(f"{name} is {value!r}; it must be True or False")
+    return bool(value)
+
+
+def _integer(name: str, value: Any) -> int:
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} is {value!r}; it must be an int") from None
+
+
+def _rounding(name: str, value: Any) -> str:
+    choices = "stochastic", "remainder", "nearest"
+    return choices[choice(name, value, choices)]
+
+
+def dtype_name(dtype: Any) -> str:
+    """Return the bare name of NumPy's or torch's dtype, or of a scalar type."""
+    return (dtype.__name__ if isinstance(dtype, type) else str(dtype)).rpartition(".")[2]
+
+
+def _state_dtype(name: str, value: Any) -> str:
+    bare = dtype_name(value)
+    if bare not in ("float32", "bfloat16"):
+        reason = ", in which the square of a gradient underflows" if bare == "float16" else ""
+        raise TypeError(f"{name} is {value!r}{reason}; it must be float32 or bfloat16")
+    return bare
+
+
+def _norm_limit(name: str, value: Any) -> float | None:
+    if value is None:
+        return None
+    limit = math.inf if isinstance(value, float) and value == math.inf else real(name, value)
+    if limit <= 0:
+        raise ValueError(f"{name} is {value!r}; it must be above 0, or None for no clipping")
+    return limit
+
+
+CHECKS: dict[str, Callable[[str, Any], Any]] = {
+    "lr": nonnegative,
+    "betas": lambda _, betas: decay_rates(betas),
+    "eps": nonnegative,
+    "weight_decay": nonnegative,
+    "lr_decay": nonnegative,
+    "initial_accumulator_value": nonnegative,
+    "amsgrad": _flag,
+    "maximize": _flag,
+    "decoupled_weight_decay": _flag,
+    "rounding": _rounding,
+    "state_dtype": _state_dtype,
+    "seed": _integer,
+    "max_grad_norm": _norm_limit,
+}
+OWN_OPTIONS = ("rounding", "state_dtype", "seed", "max_grad_norm")
+
+
+def given_options(arguments: Mapping[str, Any]) -> Options:
+    """Return the options among the `locals()` of a constructor."""
+    others = "self", "params", "__class__"
+    return {name: value for name, value in arguments.items() if name not in others}

@@ -1,0 +1,54 @@
+"""Checks of a stored state, for both modules."""
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+from halfops.optim._algorithms import PARAM_DTYPES
+from halfops.optim._options import dtype_name
+
+# Every release reads all earlier versions. Raise it when an older release would misread a state.
+FORMAT_VERSION = 1
+
+# The whole numbers in a state, and how many bits each may have.
+BITS = {"step": 62, "stream": 64}
+
+
+def require_keys(label: str, saved: Any, keys: Collection[str]) -> None:
+    if not isinstance(saved, Mapping):
+        raise TypeError(f"{label} is of type {type(saved).__name__}; it must be a dict")
+    for key in keys:
+        if key not in saved:
+            raise ValueError(f"{label} has no key {key!r}, which this optimizer needs")
+
+
+def read_count(label: str, value: Any, bits: int) -> int:
+    """Return a stored whole number, which may be a float or an array with one element."""
+    try:
+        number = value.item() if hasattr(value, "item") else value
+        if number == int(number) and 0 <= number < 2**bits:
+            return int(number)
+    except (TypeError, ValueError, OverflowError, RuntimeError):
+        pass
+    raise ValueError(f"{label} is {value!r}; it must be a whole number from 0 to 2**{bits} - 1")
+
+
+def check_version(label: str, value: Any) -> None:
+    version = read_count(label, value, 31)
+    if not 1 <= version <= FORMAT_VERSION:
+        raise ValueError(
+            f"{label} is {version}; this halfops reads versions 1 to {FORMAT_VERSION}, and a newer "
+            "state needs a newer halfops"
+        )
+
+
+def check_stored_array(label: str, array: Any, shape: Sequence[int], dtype: str) -> None:
+    """Refuse a stored array that cannot become one of this shape and dtype."""
+    if tuple(array.shape) != tuple(shape):
+        raise ValueError(
+            f"{label} has shape {tuple(array.shape)}; it must have the shape of its parameter, "
+            f"{tuple(shape)}"
+        )
+    found = dtype_name(getattr(array.dtype, "name", array.dtype))
+    allowed = ("int16",) if dtype == "int16" else (*PARAM_DTYPES, "float64")
+    if found not in allowed:
+        raise TypeError(f"{label} has dtype {found}; it must be {' or '.join(allowed)}")

@@ -1,0 +1,105 @@
+"""Drop-in replacements for `torch.optim`'s Adam, AdamW and Adagrad that learn in bfloat16."""
+
+# Pickles name a class by its module, so the public ones are defined here.
+
+from typing import ClassVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from halfops.optim import _algorithms, _options
+from halfops.torch import _base
+
+__all__ = ["Adagrad", "Adam", "AdamW"]
+
+
+class Adam(_base.Optimizer):
+    """`torch.optim.Adam` for bfloat16, float16 and float32 parameters, on the CPU or CUDA.
+
+    `rounding`, `state_dtype`, `seed` and `max_grad_norm` are as for `halfops.optim.Adam`, and a
+    group may have its own. `shard_group` is the process group whose ranks hold different
+    parameters, as under `ZeroRedundancyOptimizer`; DTensors use their mesh instead. `foreach` and
+    `fused` change nothing. `capturable` and `differentiable` must be False.
+    """
+
+    _algorithm = _algorithms.ADAM
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        amsgrad: bool = False,
+        *,
+        foreach: bool | None = None,
+        maximize: bool = False,
+        capturable: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        decoupled_weight_decay: bool = False,
+        rounding: _options.Rounding = "stochastic",
+        state_dtype: torch.dtype | str = torch.float32,
+        seed: int = 0,
+        max_grad_norm: float | None = None,
+        shard_group: "dist.ProcessGroup | None" = None,
+    ) -> None:
+        super().__init__(params, **_options.given_options(locals()))
+
+
+class AdamW(Adam):
+    """`torch.optim.AdamW`. The last five arguments are as for `Adam`."""
+
+    _fixed_options: ClassVar[_options.Options] = {"decoupled_weight_decay": True}
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        amsgrad: bool = False,
+        *,
+        maximize: bool = False,
+        foreach: bool | None = None,
+        capturable: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        rounding: _options.Rounding = "stochastic",
+        state_dtype: torch.dtype | str = torch.float32,
+        seed: int = 0,
+        max_grad_norm: float | None = None,
+        shard_group: "dist.ProcessGroup | None" = None,
+    ) -> None:
+        super().__init__(params, **_options.given_options(locals()), **self._fixed_options)
+
+
+class Adagrad(_base.Optimizer):
+    """`torch.optim.Adagrad`, for dense gradients. The last five arguments are as for `Adam`."""
+
+    _algorithm = _algorithms.ADAGRAD
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-2,
+        lr_decay: float = 0,
+        weight_decay: float = 0,
+        initial_accumulator_value: float = 0,
+        eps: float = 1e-10,
+        foreach: bool | None = None,
+        *,
+        maximize: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        rounding: _options.Rounding = "stochastic",
+        state_dtype: torch.dtype | str = torch.float32,
+        seed: int = 0,
+        max_grad_norm: float | None = None,
+        shard_group: "dist.ProcessGroup | None" = None,
+    ) -> None:
+        super().__init__(params, **_options.given_options(locals()))
