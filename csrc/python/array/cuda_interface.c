@@ -1,5 +1,6 @@
-/* Operands from __cuda_array_interface__. */
-#include "python/call/call.h"
+#include "python/array/cuda_interface.h"
+
+#include "python/array/gpu_error.h"
 
 static PyObject *get_interface(PyObject *object) {
     PyObject *name = PyUnicode_FromString("__cuda_array_interface__");
@@ -10,11 +11,6 @@ static PyObject *get_interface(PyObject *object) {
         Py_SETREF(interface, PyDict_Copy(interface));
     }
     return interface;
-}
-
-void ho_operand_set_stream(ho_operand *operand, void *stream) {
-    operand->stream = stream;
-    operand->order = !stream || stream == HO_GPU_STREAM ? HO_ORDER_OURS : HO_ORDER_STREAM;
 }
 
 /* NULL if the value is no valid stream; the interface forbids 0. */

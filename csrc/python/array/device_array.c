@@ -1,10 +1,10 @@
-/* halfops.cuda.DeviceArray: a C-contiguous array in a GPU's memory. */
-#include "python/call/call.h"
+#include "python/array/device_array.h"
 
 #include <stdatomic.h>
 
-#include "python/array/dlpack.h"
 #include "python/array/dlpack_abi.h"
+#include "python/array/dlpack_export.h"
+#include "python/array/gpu_error.h"
 
 typedef struct {
     PyObject_VAR_HEAD /* ob_size is the number of dimensions */
@@ -66,8 +66,10 @@ static void dealloc(PyObject *object) {
     PyObject_Free(self);
 }
 
+bool ho_is_device_array(PyObject *object) { return Py_IS_TYPE(object, &device_array_type); }
+
 int ho_import_device_array(ho_operand *operand, PyObject *object) {
-    if (!Py_IS_TYPE(object, &device_array_type)) {
+    if (!ho_is_device_array(object)) {
         return 0;
     }
     const device_array *self = (device_array *)object;
@@ -264,7 +266,7 @@ static PyTypeObject device_array_type = {
     .tp_getset = array_attributes,
 };
 
-static PyObject *upload(const ho_array *array, int device) {
+PyObject *ho_copy_to_device(const ho_array *array, int device) {
     PyObject *view = ho_numpy_view(array, false);
     PyObject *dense = view
                           ? PyArray_FromArray((PyArrayObject *)view, ho_format_descr(array->format),
@@ -280,40 +282,4 @@ static PyObject *upload(const ho_array *array, int device) {
     return result;
 }
 
-static PyObject *to_device(PyObject *Py_UNUSED(module), PyObject *args) {
-    PyObject *x, *name, *result = NULL;
-    int device;
-    if (!PyArg_ParseTuple(args, "OO", &x, &name) || ho_parse_device(name, &device) < 0) {
-        return NULL;
-    }
-    if (device == HO_HOST) {
-        return PyErr_Format(PyExc_ValueError, "device is %R; it must be 'cuda' or 'cuda:N'", name);
-    }
-    ho_operand operand;
-    ho_operand_init(&operand, "x", -1);
-    if (ho_operand_import(&operand, x) == 0 && ho_operand_require(&operand, HO_ANY_FORMAT) == 0) {
-        if (operand.device == HO_HOST) {
-            result = upload(&operand.array, (int)ho_max(device, 0));
-        } else if (Py_IS_TYPE(x, &device_array_type) &&
-                   (device == HO_ANY_GPU || device == operand.device)) {
-            result = Py_NewRef(x);
-        } else {
-            ho_refuse(&operand, PyExc_ValueError,
-                      "is on a GPU already, where halfops functions take it as it is; to_device "
-                      "takes a host array");
-        }
-    }
-    ho_operand_release(&operand);
-    return result;
-}
-
-static PyMethodDef methods[] = {
-    {"to_device", to_device, METH_VARARGS, NULL},
-    {NULL, NULL, 0, NULL},
-};
-
-int ho_init_device_array(PyObject *module) {
-    return PyModule_AddType(module, &device_array_type) < 0
-               ? -1
-               : PyModule_AddFunctions(module, methods);
-}
+int ho_init_device_array(PyObject *module) { return PyModule_AddType(module, &device_array_type); }

@@ -1,5 +1,6 @@
 /* Host arrays to and from other libraries, for halfops/_exchange.py. */
-#include "python/array/dlpack.h"
+#include "python/array/dlpack_export.h"
+#include "python/array/import.h"
 
 /* A NumPy view, or None if halfops has no format for the dtype. */
 static PyObject *host_view(PyObject *Py_UNUSED(module), PyObject *x) {

@@ -1,77 +1,6 @@
-/* Operands in general, and those from NumPy and the buffer protocol. */
 #include "python/array/operand.h"
 
-#include "python/dtype/dtype.h"
-
-_Static_assert(sizeof(npy_intp) == sizeof(int64_t), "halfops needs a 64-bit platform");
-
-static const struct {
-    const char *name, *typestr;
-    int type_number;
-} formats[HO_ABSENT] = {
-    [HO_BF16] = {"bfloat16", "<V2", NPY_NOTYPE}, [HO_F16] = {"float16", "<f2", NPY_HALF},
-    [HO_F32] = {"float32", "<f4", NPY_FLOAT},    [HO_F64] = {"float64", "<f8", NPY_DOUBLE},
-    [HO_BOOL] = {"bool", "|b1", NPY_BOOL},       [HO_I16] = {"int16", "<i2", NPY_INT16},
-    [HO_I64] = {"int64", "<i8", NPY_INT64},
-};
-
-const char *ho_format_name(ho_format format) { return formats[format].name; }
-
-const char *ho_typestr(ho_format format) { return formats[format].typestr; }
-
-PyArray_Descr *ho_format_descr(ho_format format) {
-    return format == HO_BF16 ? (PyArray_Descr *)Py_NewRef(ho_bfloat16_descr())
-                             : PyArray_DescrFromType(formats[format].type_number);
-}
-
-ho_format ho_descr_format(PyArray_Descr *descr) {
-    if (descr->type_num == ho_bfloat16_dtype.type_num) {
-        return HO_BF16;
-    }
-    for (int format = HO_F16; format < HO_ABSENT; format++) {
-        if (descr->type_num == formats[format].type_number) {
-            return (ho_format)format;
-        }
-    }
-    if (PyTypeNum_ISSIGNED(descr->type_num) && PyDataType_ELSIZE(descr) == 8) {
-        return HO_I64;
-    }
-    return ho_is_any_bfloat16(descr) ? HO_BF16 : HO_ABSENT;
-}
-
-int ho_parse_dtype(PyObject *argument, ho_format *format) {
-    PyArray_Descr *descr = NULL;
-    *format = HO_ABSENT;
-    if (argument != Py_None && PyArray_DescrConverter(argument, &descr)) {
-        *format = PyArray_ISNBO(descr->byteorder) ? ho_descr_format(descr) : HO_ABSENT;
-        Py_DECREF(descr);
-    }
-    if (!(HO_FLOATS >> *format & 1)) {
-        PyErr_Clear();
-        PyErr_Format(
-            PyExc_TypeError,
-            "dtype is %R; it must be NumPy's float64, float32 or float16, or halfops.bfloat16",
-            argument);
-        return -1;
-    }
-    return 0;
-}
-
-PyObject *ho_shape_tuple(int ndim, const int64_t *shape) {
-    return PyArray_IntTupleFromIntp(ndim, (const npy_intp *)shape);
-}
-
-PyObject *ho_numpy_view(const ho_array *array, bool writable) {
-    PyArray_Descr *descr = ho_format_descr(array->format);
-    if (array->swapped) {
-        Py_SETREF(descr, PyArray_DescrNewByteorder(descr, NPY_SWAP));
-    }
-    return descr ? PyArray_NewFromDescr(&PyArray_Type, descr, array->ndim,
-                                        (const npy_intp *)array->shape,
-                                        (const npy_intp *)array->strides, array->data,
-                                        writable ? NPY_ARRAY_WRITEABLE : 0, NULL)
-                 : NULL;
-}
+#include "gpu/gpu.h"
 
 PyObject *ho_optional_attribute(PyObject *object, PyObject *name) {
     PyObject *value = PyObject_GetAttr(object, name);
@@ -174,73 +103,9 @@ int ho_operand_set_dims(ho_operand *operand, int64_t ndim, const int64_t *shape,
     return 0;
 }
 
-static int is_masked(PyObject *array) {
-    if (PyArray_CheckExact(array)) {
-        return 0;
-    }
-    PyObject *module = PyImport_ImportModule("numpy.ma");
-    PyObject *type = module ? PyObject_GetAttrString(module, "MaskedArray") : NULL;
-    const int masked = type ? PyObject_IsInstance(array, type) : -1;
-    Py_XDECREF(type);
-    Py_XDECREF(module);
-    return masked;
-}
-
-static int import_numpy(ho_operand *operand, PyObject *object) {
-    if (!PyArray_Check(object) && !PyArray_IsScalar(object, Generic)) {
-        return 0;
-    }
-    operand->owner = PyArray_Check(object) ? Py_NewRef(object) : PyArray_FromScalar(object, NULL);
-    const int masked = operand->owner ? is_masked(operand->owner) : -1;
-    if (masked) {
-        return masked < 0 ? -1
-                          : ho_refuse(operand, PyExc_TypeError,
-                                      "is a masked array, whose mask would be ignored; pass its "
-                                      ".filled(value) or .compressed()");
-    }
-    PyArrayObject *array = (PyArrayObject *)operand->owner;
-    operand->array.data = PyArray_BYTES(array);
-    operand->array.format = ho_descr_format(PyArray_DESCR(array));
-    operand->array.swapped = PyArray_ISBYTESWAPPED(array);
-    operand->writable = operand->owner == object && PyArray_ISWRITEABLE(array);
-    if (operand->array.format == HO_ABSENT) {
-        const char *name = PyArray_DESCR(array)->typeobj->tp_name, *dot = strrchr(name, '.');
-        PyOS_snprintf(operand->dtype, sizeof operand->dtype, "%s", dot ? dot + 1 : name);
-    }
-    return ho_operand_set_dims(operand, PyArray_NDIM(array), (const int64_t *)PyArray_DIMS(array),
-                               (const int64_t *)PyArray_STRIDES(array), 1) < 0
-               ? -1
-               : 1;
-}
-
-/* NumPy reads the format string, and the array that it makes holds the buffer. */
-static int import_buffer(ho_operand *operand, PyObject *object) {
-    if (!PyObject_CheckBuffer(object)) {
-        return 0;
-    }
-    PyObject *view = PyMemoryView_FromObject(object);
-    PyObject *array = view ? PyArray_FromAny(view, NULL, 0, 0, 0, NULL) : NULL;
-    const int status = array ? import_numpy(operand, array) : -1;
-    Py_XDECREF(array);
-    Py_XDECREF(view);
-    return status;
-}
-
-int ho_operand_import(ho_operand *operand, PyObject *object) {
-    static int (*const importers[])(ho_operand *, PyObject *) = {
-        import_numpy,  ho_import_device_array, ho_import_dlpack, ho_import_cuda_interface,
-        import_buffer,
-    };
-    for (size_t i = 0; i < HO_COUNT_OF(importers); i++) {
-        const int status = importers[i](operand, object);
-        if (status) {
-            return status < 0 ? -1 : 0;
-        }
-    }
-    return ho_refuse(operand, PyExc_TypeError,
-                     "is of type %s; it must be a NumPy array, or an object with the buffer "
-                     "protocol, __dlpack__ or __cuda_array_interface__",
-                     Py_TYPE(object)->tp_name);
+void ho_operand_set_stream(ho_operand *operand, void *stream) {
+    operand->stream = stream;
+    operand->order = !stream || stream == HO_GPU_STREAM ? HO_ORDER_OURS : HO_ORDER_STREAM;
 }
 
 int ho_operand_require(ho_operand *operand, unsigned allowed) {
@@ -254,10 +119,10 @@ int ho_operand_require(ho_operand *operand, unsigned allowed) {
             const size_t used = strlen(choices);
             const char *separator = !used ? "" : allowed >> (choice + 1) ? ", " : " or ";
             PyOS_snprintf(choices + used, sizeof choices - used, "%s%s", separator,
-                          formats[choice].name);
+                          ho_format_name((ho_format)choice));
         }
     }
-    const char *name = format == HO_ABSENT ? operand->dtype : formats[format].name;
+    const char *name = format == HO_ABSENT ? operand->dtype : ho_format_name(format);
     const bool untyped =
         !strcmp(name, "uint8") || !strcmp(name, "uint16") || !strcmp(name, "bytes_");
     return ho_refuse(operand, PyExc_TypeError, "has dtype %s; it must be %s%s", name, choices,

@@ -2,9 +2,7 @@
 #ifndef HALFOPS_PYTHON_ARRAY_OPERAND_H
 #define HALFOPS_PYTHON_ARRAY_OPERAND_H
 
-#include "python/module.h"
-
-#include "plan/array.h"
+#include "python/array/descr.h"
 
 /* Beside CUDA's ordinals. An array with no elements may not say which GPU it is on. */
 enum { HO_HOST = -1, HO_ANY_GPU = -2 };
@@ -47,7 +45,6 @@ enum {
 void ho_operand_init(ho_operand *operand, const char *name, Py_ssize_t position);
 void ho_operand_release(ho_operand *operand);
 
-int ho_operand_import(ho_operand *operand, PyObject *object);
 int ho_operand_require(ho_operand *operand, unsigned allowed);
 const char *ho_label(ho_operand *operand);
 
@@ -60,27 +57,7 @@ int ho_refuse(ho_operand *operand, PyObject *type, const char *format, ...);
 int ho_operand_set_dims(ho_operand *operand, int64_t ndim, const int64_t *shape,
                         const int64_t *strides, int64_t unit);
 
-/* Each returns 1 if it took the object, 0 if the object lacks the protocol, or -1. */
-int ho_import_device_array(ho_operand *operand, PyObject *object);
-int ho_import_dlpack(ho_operand *operand, PyObject *object);
-int ho_import_cuda_interface(ho_operand *operand, PyObject *object);
-
-/* Takes the stream from the object's __cuda_array_interface__, if that names one. */
-void ho_learn_stream(ho_operand *operand, PyObject *object);
 void ho_operand_set_stream(ho_operand *operand, void *stream);
-
-const char *ho_format_name(ho_format format);
-/* For __cuda_array_interface__, where PyTorch and CuPy call bfloat16 "<V2". */
-const char *ho_typestr(ho_format format);
-/* A new reference. */
-PyArray_Descr *ho_format_descr(ho_format format);
-ho_format ho_descr_format(PyArray_Descr *descr);
-/* Reads a dtype argument, which must be a floating-point format. */
-int ho_parse_dtype(PyObject *argument, ho_format *format);
-
-/* New references. ho_numpy_view does not keep the memory alive. */
-PyObject *ho_shape_tuple(int ndim, const int64_t *shape);
-PyObject *ho_numpy_view(const ho_array *array, bool writable);
 
 /* An attribute as a new reference. NULL with no exception set means that there is none. */
 PyObject *ho_optional_attribute(PyObject *object, PyObject *name);

@@ -1,5 +1,9 @@
 #include "python/call/call.h"
 
+#include "python/array/device_array.h"
+#include "python/array/gpu_error.h"
+#include "python/array/import.h"
+
 /* Releasing the GIL costs as much as this many elements, and far more if another thread takes it.
  */
 enum { FEW_ELEMENTS = 2048 };
@@ -65,56 +69,6 @@ ho_operand *ho_call_add_output(ho_call *call, PyObject *out, unsigned formats, i
                    ho_require_writable(operand) == 0
                ? operand
                : NULL;
-}
-
-int ho_parse_device(PyObject *argument, int *device) {
-    /* By its text, so that a torch.device will do. */
-    PyObject *string = PyObject_Str(argument);
-    const char *text = string ? PyUnicode_AsUTF8(string) : NULL;
-    int status = text ? 0 : -1;
-    if (text && (!strcmp(text, "cpu") || !strcmp(text, "cuda"))) {
-        *device = strcmp(text, "cpu") ? HO_ANY_GPU : HO_HOST;
-    } else if (text && !strncmp(text, "cuda:", 5) && text[5] && strlen(text) < 14 &&
-               !text[5 + strspn(text + 5, "0123456789")]) {
-        *device = (int)strtol(text + 5, NULL, 10);
-    } else if (text) {
-        PyErr_Format(PyUnicode_Check(argument) ? PyExc_ValueError : PyExc_TypeError,
-                     "device is %R; it must be None, 'cpu', 'cuda' or 'cuda:N'", argument);
-        status = -1;
-    }
-    Py_XDECREF(string);
-    return status;
-}
-
-/* Every array and tensor has an __index__, so only calling it tells. */
-PyObject *ho_as_integer(PyObject *value, const char *name, const char *choices) {
-    PyObject *integer = PyBool_Check(value) ? NULL : PyNumber_Index(value);
-    if (!integer && (!PyErr_Occurred() || PyErr_ExceptionMatches(PyExc_TypeError))) {
-        PyErr_Clear();
-        PyErr_Format(PyExc_TypeError, "%s has %R; it must be %s", name, value, choices);
-    }
-    return integer;
-}
-
-int ho_parse_axis(PyObject *item, int ndim, const char *choices, int *axis) {
-    PyObject *integer = ho_as_integer(item, "axis", choices);
-    if (!integer) {
-        return -1;
-    }
-    const Py_ssize_t value = PyNumber_AsSsize_t(integer, NULL);
-    Py_DECREF(integer);
-    if (value >= -ndim && value < ndim) {
-        *axis = (int)(value < 0 ? value + ndim : value);
-        return 0;
-    }
-    PyObject *module = PyImport_ImportModule("numpy.exceptions");
-    PyObject *error = module ? PyObject_CallMethod(module, "AxisError", "Oi", item, ndim) : NULL;
-    if (error) {
-        PyErr_SetObject((PyObject *)Py_TYPE(error), error);
-    }
-    Py_XDECREF(error);
-    Py_XDECREF(module);
-    return -1;
 }
 
 static const char *place_name(int device, char buffer[24]) {
@@ -284,9 +238,8 @@ int ho_require_shape(ho_operand *operand, int ndim, const int64_t *shape, const 
                          shape);
 }
 
-int ho_raise_gpu_error(const ho_gpu_call *call) {
-    PyErr_SetString(call->out_of_memory ? PyExc_MemoryError : PyExc_RuntimeError, call->message);
-    return -1;
+int ho_require_all_separate(ho_call *call, const char *read_only) {
+    return ho_require_each_separate(call->operands, call->count, read_only);
 }
 
 /* Orders halfops' stream after the owners' streams, or theirs after it. Where an owner's stream is

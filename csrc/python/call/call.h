@@ -3,7 +3,8 @@
 #ifndef HALFOPS_PYTHON_CALL_CALL_H
 #define HALFOPS_PYTHON_CALL_CALL_H
 
-#include "python/array/operand.h"
+#include "python/call/arguments.h"
+#include "python/call/overlap.h"
 
 #include "gpu/gpu.h"
 
@@ -51,14 +52,7 @@ int ho_require_broadcast(ho_operand *operand, ho_operand *to);
 
 int ho_require_shape(ho_operand *operand, int ndim, const int64_t *shape, const char *whose);
 
-/* Refuses an operand that is read-only, or two of whose elements share memory. */
-int ho_require_writable(ho_operand *operand);
-
-/* Refuses an output that shares memory with the input; unless, with `in_place`, element by element.
- */
-int ho_require_separate(ho_operand *output, ho_operand *input, bool in_place);
-
-/* Does both for every operand of the call, but lets those named `read_only` overlap each other. */
+/* ho_require_each_separate, for the call's operands. */
 int ho_require_all_separate(ho_call *call, const char *read_only);
 
 /* Runs `on_cpu` or `on_gpu`, the latter ordered with the operands' streams. The GIL is released
@@ -68,20 +62,5 @@ typedef struct {
     void (*on_gpu)(ho_gpu_call *gpu, bool staged, void *task);
 } ho_runner;
 int ho_call_run(const ho_call *call, ho_runner runner, void *task, int64_t elements);
-
-/* A new reference to the value as an int. A bool is refused. `choices` is what would work. */
-PyObject *ho_as_integer(PyObject *value, const char *name, const char *choices);
-
-/* Reads one axis, which may be negative. `choices` is what a message says would work. */
-int ho_parse_axis(PyObject *item, int ndim, const char *choices, int *axis);
-
-/* Reads "cuda", "cuda:N" or "cpu". Plain "cuda" gives HO_ANY_GPU. */
-int ho_parse_device(PyObject *argument, int *device);
-
-/* Raises MemoryError or RuntimeError for a call that failed. */
-int ho_raise_gpu_error(const ho_gpu_call *call);
-
-/* A new, uninitialised DeviceArray. */
-PyObject *ho_new_device_array(int device, ho_format format, int ndim, const int64_t *shape);
 
 #endif

@@ -1,7 +1,10 @@
-/* Questions about the CUDA back end, for halfops/cuda.py and the tests. */
+/* The functions of halfops/cuda.py, and questions about the CUDA back end for the tests. */
 #include "python/module.h"
 
 #include "gpu/gpu.h"
+#include "python/array/device_array.h"
+#include "python/array/import.h"
+#include "python/call/arguments.h"
 
 /* The number of devices, and why there is none. */
 static PyObject *cuda_devices(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(ignored)) {
@@ -27,7 +30,34 @@ static PyObject *cuda_set_staging_bytes(PyObject *Py_UNUSED(module), PyObject *a
     return PyLong_FromLongLong(ho_set_staging_bytes(bytes));
 }
 
+static PyObject *to_device(PyObject *Py_UNUSED(module), PyObject *args) {
+    PyObject *x, *name, *result = NULL;
+    int device;
+    if (!PyArg_ParseTuple(args, "OO", &x, &name) || ho_parse_device(name, &device) < 0) {
+        return NULL;
+    }
+    if (device == HO_HOST) {
+        return PyErr_Format(PyExc_ValueError, "device is %R; it must be 'cuda' or 'cuda:N'", name);
+    }
+    ho_operand operand;
+    ho_operand_init(&operand, "x", -1);
+    if (ho_operand_import(&operand, x) == 0 && ho_operand_require(&operand, HO_ANY_FORMAT) == 0) {
+        if (operand.device == HO_HOST) {
+            result = ho_copy_to_device(&operand.array, (int)ho_max(device, 0));
+        } else if (ho_is_device_array(x) && (device == HO_ANY_GPU || device == operand.device)) {
+            result = Py_NewRef(x);
+        } else {
+            ho_refuse(&operand, PyExc_ValueError,
+                      "is on a GPU already, where halfops functions take it as it is; to_device "
+                      "takes a host array");
+        }
+    }
+    ho_operand_release(&operand);
+    return result;
+}
+
 static PyMethodDef methods[] = {
+    {"to_device", to_device, METH_VARARGS, NULL},
     {"cuda_devices", cuda_devices, METH_NOARGS, NULL},
     {"cuda_launches", cuda_launches, METH_NOARGS, NULL},
     {"cuda_set_staging_bytes", cuda_set_staging_bytes, METH_VARARGS, NULL},

@@ -1,5 +1,4 @@
-/* The checks of python/call/call.h on arrays that will be written. */
-#include "python/call/call.h"
+#include "python/call/overlap.h"
 
 /* The addresses from an array's first byte to just past its last. */
 typedef struct {
@@ -138,23 +137,23 @@ static extent *sort_by_address(extent *extents, extent *spare, Py_ssize_t count)
     return extents;
 }
 
-int ho_require_all_separate(ho_call *call, const char *read_only) {
-    extent *const room = PyMem_New(extent, 2 * call->count), *extents = room;
+int ho_require_each_separate(ho_operand *operands, Py_ssize_t count, const char *read_only) {
+    extent *const room = PyMem_New(extent, 2 * count), *extents = room;
     if (!room) {
         PyErr_NoMemory();
         return -1;
     }
     int status = 0;
-    for (Py_ssize_t i = 0; i < call->count && status == 0; i++) {
-        extents[i] = extent_of(&call->operands[i]);
-        status = call->operands[i].name == read_only ? 0 : ho_require_writable(&call->operands[i]);
+    for (Py_ssize_t i = 0; i < count && status == 0; i++) {
+        extents[i] = extent_of(&operands[i]);
+        status = operands[i].name == read_only ? 0 : ho_require_writable(&operands[i]);
     }
     if (status == 0) {
-        extents = sort_by_address(room, room + call->count, call->count);
+        extents = sort_by_address(room, room + count, count);
     }
-    for (Py_ssize_t i = 0; i < call->count && status == 0; i++) {
-        for (Py_ssize_t j = i + 1;
-             j < call->count && status == 0 && extents[j].low < extents[i].high; j++) {
+    for (Py_ssize_t i = 0; i < count && status == 0; i++) {
+        for (Py_ssize_t j = i + 1; j < count && status == 0 && extents[j].low < extents[i].high;
+             j++) {
             if (extents[i].operand->name != read_only || extents[j].operand->name != read_only) {
                 status = ho_require_separate(extents[j].operand, extents[i].operand, false);
             }

@@ -1,6 +1,6 @@
 /* Handing arrays to other libraries through DLPack. */
-#ifndef HALFOPS_PYTHON_ARRAY_DLPACK_H
-#define HALFOPS_PYTHON_ARRAY_DLPACK_H
+#ifndef HALFOPS_PYTHON_ARRAY_DLPACK_EXPORT_H
+#define HALFOPS_PYTHON_ARRAY_DLPACK_EXPORT_H
 
 #include "python/array/operand.h"
 

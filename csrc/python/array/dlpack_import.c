@@ -1,39 +1,13 @@
-/* DLPack, in and out. */
-#include "python/array/dlpack.h"
+#include "python/array/dlpack_import.h"
 
-#include "python/array/dlpack_abi.h"
-
-static const uint8_t codes[HO_ABSENT] = {
-    [HO_BF16] = HO_DL_BFLOAT, [HO_F16] = HO_DL_FLOAT, [HO_F32] = HO_DL_FLOAT,
-    [HO_F64] = HO_DL_FLOAT,   [HO_BOOL] = HO_DL_BOOL, [HO_I16] = HO_DL_INT,
-    [HO_I64] = HO_DL_INT,
-};
-
-static const char LEGACY[] = "dltensor", VERSIONED[] = "dltensor_versioned";
+#include "python/array/cuda_interface.h"
+#include "python/array/dlpack_capsule.h"
 
 static PyObject *exchange_name, *dlpack_name, *device_name, *is_neg_name;
 
-/* A capsule that still has one of these names owns its tensor. A consumer renames it. */
-static void destroy_capsule(PyObject *capsule) {
-    PyObject *type, *value, *traceback;
-    PyErr_Fetch(&type, &value, &traceback);
-    if (PyCapsule_IsValid(capsule, VERSIONED)) {
-        ho_dl_versioned *managed = PyCapsule_GetPointer(capsule, VERSIONED);
-        if (managed->deleter) {
-            managed->deleter(managed);
-        }
-    } else if (PyCapsule_IsValid(capsule, LEGACY)) {
-        ho_dl_legacy *managed = PyCapsule_GetPointer(capsule, LEGACY);
-        if (managed->deleter) {
-            managed->deleter(managed);
-        }
-    }
-    PyErr_Restore(type, value, traceback);
-}
-
 static void describe_dtype(ho_operand *operand, const ho_dl_tensor *tensor) {
     for (int format = 0; format < HO_ABSENT; format++) {
-        if (tensor->lanes == 1 && tensor->code == codes[format] &&
+        if (tensor->lanes == 1 && tensor->code == ho_dlpack_code((ho_format)format) &&
             tensor->bits == 8 * ho_format_size((ho_format)format)) {
             operand->array.format = (ho_format)format;
             return;
@@ -83,15 +57,14 @@ static int read_versioned(ho_operand *operand, const ho_dl_versioned *managed) {
 /* Takes over the capsule's tensor. A legacy one cannot say whether it may be written, so, as in
  * NumPy, it may not. */
 static int consume(ho_operand *operand, PyObject *capsule) {
-    const bool versioned = PyCapsule_IsValid(capsule, VERSIONED);
-    if (!versioned && !PyCapsule_IsValid(capsule, LEGACY)) {
+    const bool versioned = PyCapsule_IsValid(capsule, HO_DL_VERSIONED);
+    if (!versioned && !PyCapsule_IsValid(capsule, HO_DL_LEGACY)) {
         return ho_refuse(
             operand, PyExc_TypeError,
             "has a __dlpack__ that returned %R; it must return an unused DLPack capsule", capsule);
     }
-    const char *name = versioned ? VERSIONED : LEGACY;
-    void *managed = PyCapsule_GetPointer(capsule, name);
-    if (!(operand->owner = PyCapsule_New(managed, name, destroy_capsule))) {
+    void *managed = PyCapsule_GetPointer(capsule, versioned ? HO_DL_VERSIONED : HO_DL_LEGACY);
+    if (!(operand->owner = ho_new_capsule(managed, versioned))) {
         return -1;
     }
     PyCapsule_SetName(capsule, versioned ? "used_dltensor_versioned" : "used_dltensor");
@@ -128,7 +101,7 @@ static int import_by_exchange(ho_operand *operand, PyObject *object) {
         PyErr_Clear();
         return 0;
     }
-    if (!(operand->owner = PyCapsule_New(managed, VERSIONED, destroy_capsule))) {
+    if (!(operand->owner = ho_new_capsule(managed, true))) {
         managed->deleter(managed);
         return -1;
     }
@@ -224,102 +197,6 @@ int ho_import_dlpack(ho_operand *operand, PyObject *object) {
         status = import_by_method(operand, object);
     }
     return status > 0 && refuse_if_negated(operand, object) < 0 ? -1 : status;
-}
-
-typedef struct {
-    union {
-        ho_dl_legacy legacy;
-        ho_dl_versioned versioned;
-    } managed;
-    PyObject *owner;
-    int64_t dims[];
-} exported;
-
-/* A consumer may call this from any thread, and while the interpreter exits. */
-static void delete_export(exported *self) {
-    if (Py_IsInitialized()) {
-        const PyGILState_STATE state = PyGILState_Ensure();
-        Py_DECREF(self->owner);
-        PyGILState_Release(state);
-    }
-    free(self);
-}
-
-static void delete_legacy(ho_dl_legacy *managed) { delete_export(managed->manager); }
-static void delete_versioned(ho_dl_versioned *managed) { delete_export(managed->manager); }
-
-static PyObject *make_capsule(const ho_operand *operand, bool versioned) {
-    const ho_array *array = &operand->array;
-    const int size = ho_format_size(array->format);
-    exported *self = malloc(sizeof *self + 2 * (size_t)array->ndim * sizeof(int64_t));
-    if (!self) {
-        return PyErr_NoMemory();
-    }
-    self->owner = Py_NewRef(operand->owner);
-    for (int d = 0; d < array->ndim; d++) {
-        self->dims[d] = array->shape[d];
-        self->dims[array->ndim + d] = array->strides[d] / size;
-    }
-    const ho_dl_tensor tensor = {
-        .data = array->data,
-        .device_type = operand->device == HO_HOST ? HO_DL_CPU : HO_DL_CUDA,
-        .device_id = (int32_t)ho_max(operand->device, 0),
-        .ndim = array->ndim,
-        .code = codes[array->format],
-        .bits = (uint8_t)(8 * size),
-        .lanes = 1,
-        .shape = self->dims,
-        .strides = self->dims + array->ndim,
-    };
-    if (versioned) {
-        self->managed.versioned = (ho_dl_versioned){
-            {1, 0}, self, delete_versioned, operand->writable ? 0 : HO_DL_READ_ONLY, tensor};
-    } else {
-        self->managed.legacy = (ho_dl_legacy){tensor, self, delete_legacy};
-    }
-    PyObject *capsule =
-        PyCapsule_New(&self->managed, versioned ? VERSIONED : LEGACY, destroy_capsule);
-    if (!capsule) {
-        delete_export(self);
-    }
-    return capsule;
-}
-
-static const char *why_not_exportable(const ho_operand *operand, bool versioned) {
-    for (int d = 0; d < operand->array.ndim; d++) {
-        if (operand->array.strides[d] % ho_format_size(operand->array.format)) {
-            return "its strides are not whole elements";
-        }
-    }
-    if (operand->array.swapped) {
-        return "it is byte-swapped";
-    }
-    return !operand->writable && !versioned ? "it is read-only, which only DLPack 1.0 can say"
-                                            : NULL;
-}
-
-PyObject *ho_export_dlpack(ho_operand *operand, PyObject *args, PyObject *kwargs,
-                           PyObject **stream) {
-    static char *keywords[] = {"stream", "max_version", "dl_device", "copy", NULL};
-    PyObject *version = Py_None, *device = Py_None;
-    int copy = 0, major = 0, minor = 0;
-    const int own_type = operand->device == HO_HOST ? HO_DL_CPU : HO_DL_CUDA,
-              own_id = (int)ho_max(operand->device, 0);
-    int type = own_type, id = own_id;
-    *stream = Py_None;
-    if (!PyArg_ParseTupleAndKeywords(args, kwargs, "|$OOOp:__dlpack__", keywords, stream, &version,
-                                     &device, &copy) ||
-        (version != Py_None &&
-         !PyArg_Parse(version, "(ii);max_version must be None or two ints", &major, &minor)) ||
-        (device != Py_None &&
-         !PyArg_Parse(device, "(ii);dl_device must be None or two ints", &type, &id))) {
-        return NULL;
-    }
-    const char *reason = copy || type != own_type || id != own_id
-                             ? "halfops shares memory where it is, and makes no copy"
-                             : why_not_exportable(operand, major >= 1);
-    return reason ? PyErr_Format(PyExc_BufferError, "cannot export the array: %s", reason)
-                  : make_capsule(operand, major >= 1);
 }
 
 int ho_init_dlpack(PyObject *Py_UNUSED(module)) {

@@ -1,0 +1,31 @@
+#include "python/array/dlpack_capsule.h"
+
+static const uint8_t codes[HO_ABSENT] = {
+    [HO_BF16] = HO_DL_BFLOAT, [HO_F16] = HO_DL_FLOAT, [HO_F32] = HO_DL_FLOAT,
+    [HO_F64] = HO_DL_FLOAT,   [HO_BOOL] = HO_DL_BOOL, [HO_I16] = HO_DL_INT,
+    [HO_I64] = HO_DL_INT,
+};
+
+uint8_t ho_dlpack_code(ho_format format) { return codes[format]; }
+
+/* A capsule that still has one of these names owns its tensor. A consumer renames it. */
+static void destroy_capsule(PyObject *capsule) {
+    PyObject *type, *value, *traceback;
+    PyErr_Fetch(&type, &value, &traceback);
+    if (PyCapsule_IsValid(capsule, HO_DL_VERSIONED)) {
+        ho_dl_versioned *managed = PyCapsule_GetPointer(capsule, HO_DL_VERSIONED);
+        if (managed->deleter) {
+            managed->deleter(managed);
+        }
+    } else if (PyCapsule_IsValid(capsule, HO_DL_LEGACY)) {
+        ho_dl_legacy *managed = PyCapsule_GetPointer(capsule, HO_DL_LEGACY);
+        if (managed->deleter) {
+            managed->deleter(managed);
+        }
+    }
+    PyErr_Restore(type, value, traceback);
+}
+
+PyObject *ho_new_capsule(void *managed, bool versioned) {
+    return PyCapsule_New(managed, versioned ? HO_DL_VERSIONED : HO_DL_LEGACY, destroy_capsule);
+}

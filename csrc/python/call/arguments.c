@@ -1,0 +1,69 @@
+#include "python/call/arguments.h"
+
+int ho_parse_dtype(PyObject *argument, ho_format *format) {
+    PyArray_Descr *descr = NULL;
+    *format = HO_ABSENT;
+    if (argument != Py_None && PyArray_DescrConverter(argument, &descr)) {
+        *format = PyArray_ISNBO(descr->byteorder) ? ho_descr_format(descr) : HO_ABSENT;
+        Py_DECREF(descr);
+    }
+    if (!(HO_FLOATS >> *format & 1)) {
+        PyErr_Clear();
+        PyErr_Format(
+            PyExc_TypeError,
+            "dtype is %R; it must be NumPy's float64, float32 or float16, or halfops.bfloat16",
+            argument);
+        return -1;
+    }
+    return 0;
+}
+
+int ho_parse_device(PyObject *argument, int *device) {
+    /* By its text, so that a torch.device will do. */
+    PyObject *string = PyObject_Str(argument);
+    const char *text = string ? PyUnicode_AsUTF8(string) : NULL;
+    int status = text ? 0 : -1;
+    if (text && (!strcmp(text, "cpu") || !strcmp(text, "cuda"))) {
+        *device = strcmp(text, "cpu") ? HO_ANY_GPU : HO_HOST;
+    } else if (text && !strncmp(text, "cuda:", 5) && text[5] && strlen(text) < 14 &&
+               !text[5 + strspn(text + 5, "0123456789")]) {
+        *device = (int)strtol(text + 5, NULL, 10);
+    } else if (text) {
+        PyErr_Format(PyUnicode_Check(argument) ? PyExc_ValueError : PyExc_TypeError,
+                     "device is %R; it must be None, 'cpu', 'cuda' or 'cuda:N'", argument);
+        status = -1;
+    }
+    Py_XDECREF(string);
+    return status;
+}
+
+/* Every array and tensor has an __index__, so only calling it tells. */
+PyObject *ho_as_integer(PyObject *value, const char *name, const char *choices) {
+    PyObject *integer = PyBool_Check(value) ? NULL : PyNumber_Index(value);
+    if (!integer && (!PyErr_Occurred() || PyErr_ExceptionMatches(PyExc_TypeError))) {
+        PyErr_Clear();
+        PyErr_Format(PyExc_TypeError, "%s has %R; it must be %s", name, value, choices);
+    }
+    return integer;
+}
+
+int ho_parse_axis(PyObject *item, int ndim, const char *choices, int *axis) {
+    PyObject *integer = ho_as_integer(item, "axis", choices);
+    if (!integer) {
+        return -1;
+    }
+    const Py_ssize_t value = PyNumber_AsSsize_t(integer, NULL);
+    Py_DECREF(integer);
+    if (value >= -ndim && value < ndim) {
+        *axis = (int)(value < 0 ? value + ndim : value);
+        return 0;
+    }
+    PyObject *module = PyImport_ImportModule("numpy.exceptions");
+    PyObject *error = module ? PyObject_CallMethod(module, "AxisError", "Oi", item, ndim) : NULL;
+    if (error) {
+        PyErr_SetObject((PyObject *)Py_TYPE(error), error);
+    }
+    Py_XDECREF(error);
+    Py_XDECREF(module);
+    return -1;
+}

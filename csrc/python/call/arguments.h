@@ -1,0 +1,20 @@
+/* The arguments that are not arrays. Functions that return an int return 0, or -1 with an exception
+ * set. */
+#ifndef HALFOPS_PYTHON_CALL_ARGUMENTS_H
+#define HALFOPS_PYTHON_CALL_ARGUMENTS_H
+
+#include "python/array/operand.h"
+
+/* A new reference to the value as an int. A bool is refused. `choices` is what would work. */
+PyObject *ho_as_integer(PyObject *value, const char *name, const char *choices);
+
+/* Reads one axis, which may be negative. `choices` is what a message says would work. */
+int ho_parse_axis(PyObject *item, int ndim, const char *choices, int *axis);
+
+/* Reads "cuda", "cuda:N" or "cpu". Plain "cuda" gives HO_ANY_GPU. */
+int ho_parse_device(PyObject *argument, int *device);
+
+/* Reads a dtype argument, which must be a floating-point format. */
+int ho_parse_dtype(PyObject *argument, ho_format *format);
+
+#endif
