@@ -18,7 +18,7 @@ c_flags = $(shell $(PYTHON) tools/c_flags.py $(1)) -Werror -Icsrc -MMD -MP
 # The files whose dates say when these dependency groups were installed.
 groups = $(addprefix $(VENV)/.group-,$(1) $(WITH))
 
-.PHONY: build setup demo test exhaustive bench lint lint-python lint-c clean
+.PHONY: build setup demo test exhaustive bench lint lint-layers lint-python lint-c clean
 .PHONY: build-sanitized test-cuda-emulated check-kernels check-packages
 .PHONY: test-sanitized test-pool-races
 .PRECIOUS: $(VENV)/.group-%
@@ -77,19 +77,25 @@ check-kernels: $(call groups,build)
 check-packages: $(call groups,packaging)
 	$(BIN)/python tools/check_packages.py $(ARGS)
 
+# ARGS="--sample 1000" checks a seeded sample.
 exhaustive: build $(call groups,test)
-	$(BIN)/python tests/exhaustive/casts.py
-	$(BIN)/python tests/exhaustive/pairs.py
+	$(BIN)/python tests/exhaustive/casts.py $(ARGS)
+	$(BIN)/python tests/exhaustive/pairs.py $(ARGS)
 
 bench: build $(call groups,bench)
 	$(BIN)/python benchmarks/run.py $(ARGS)
 
-lint: lint-python lint-c
+lint: lint-layers lint-python lint-c
 
+lint-layers:
+	$(PYTHON) tools/check_layers.py
+
+# ruff makes every zip say whether it is strict, and grep refuses the answer that drops items.
 lint-python: $(call groups,build lint)
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+	grep -rn --include='*.py' strict=False setup.py benchmarks examples halfops tests tools; [ $$? = 1 ]
 
 C_FILES = $(shell find $(wildcard csrc cuda tests benchmarks) -type f \
 	\( -name '*.[ch]' -o -name '*.cu' -o -name '*.cuh' -o -name '*.cpp' -o -name '*.hpp' \))

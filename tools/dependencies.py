@@ -6,7 +6,6 @@ Contents are compared, not dates, so outputs stay valid through a checkout or a 
 import hashlib
 import json
 import re
-import time
 from collections.abc import Callable
 from pathlib import Path
 
@@ -30,7 +29,9 @@ def refresh(output: Path, make: Callable[[Path], object], force: bool = False) -
             return
     record.unlink(missing_ok=True)
     output.parent.mkdir(parents=True, exist_ok=True)
-    started = time.time()
+    # The file system's clock can lag behind the system's, so the start is read from a file.
+    rule.touch()
+    started = rule.stat().st_mtime
     make(rule)
     digests = {str(path): digest(path) for path in prerequisites(rule.read_text())}
     # A file that was saved while the compiler ran may not be the one that it read.

@@ -5,9 +5,11 @@ float32 values: those nearer to the first must give it, those nearer to the seco
 and the one halfway must give whichever is even.
 """
 
+import argparse
 import sys
 
 import numpy as np
+import sampling
 
 import halfops
 
@@ -29,17 +31,20 @@ def count_misses(first: int, results: np.ndarray) -> int:
 
 
 def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    sampling.add_options(parser)
+    rows = sampling.rows_of(parser, parser.parse_args())
+    low_halves = np.arange(2**16, dtype=np.uint32)
     failed = False
     for target in halfops._core.cpu_targets():
         halfops._core.set_cpu_target(target)
-        bits = np.arange(2**16, dtype=np.uint32)
         misses = 0
         with np.errstate(over="ignore"):
-            for first in range(2**16):
-                results = bits.view(np.float32).astype(halfops.bfloat16)
+            for first in rows:
+                results = (low_halves + (first << 16)).view(np.float32).astype(halfops.bfloat16)
                 misses += count_misses(first, results.view(np.uint16))
-                bits += 2**16
-        print(f"astype float32 to bfloat16, {target}: {misses} misses in 2^32 values", flush=True)
+        values = len(rows) * low_halves.size
+        print(f"astype float32 to bfloat16, {target}: {misses} wrong of {values:,}", flush=True)
         failed |= misses > 0
     return int(failed)
 

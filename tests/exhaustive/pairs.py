@@ -15,6 +15,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+import sampling
 
 import halfops
 from halfops import _core
@@ -47,7 +48,7 @@ def address(array):
     return ctypes.c_void_p(array.ctypes.data)
 
 
-def find_suspects(oracle, name):
+def find_suspects(oracle, name, a_values):
     """Yields (output index, a bits, b bits, results), for the pairs that need a second opinion."""
     ufunc = getattr(np, name)
     parts = ["floor_divide", "remainder"] if name == "divmod" else [name]
@@ -60,8 +61,9 @@ def find_suspects(oracle, name):
     rows = [(address(w), address(r)) for w, r in zip(wanted, actual, strict=True)]
     suspects_address = address(suspects)
 
-    for a in range(VALUES):
-        first = a if name in SYMMETRIC else 0
+    for a in a_values:
+        # The pairs with a smaller b were met in earlier rows, if no row is left out.
+        first = a if name in SYMMETRIC and len(a_values) == VALUES else 0
         for part, (wanted_row, _) in zip(parts, rows, strict=True):
             getattr(oracle, f"expect_{part}")(a, first, wanted_row)
         for order in (1, -1) if name in SYMMETRIC else (1,):
@@ -72,10 +74,10 @@ def find_suspects(oracle, name):
                     yield output, *(np.full_like(b, a), b)[::order], actual[output, b]
 
 
-def check(oracle, name):
+def check(oracle, name, a_values):
     """Returns the number of pairs that had a second opinion, and the number of wrong results."""
     reviewed = misses = 0
-    for output, a, b, actual in find_suspects(oracle, name):
+    for output, a, b, actual in find_suspects(oracle, name, a_values):
         right = expected(name, bf16_value(a), bf16_value(b))[output].astype(np.float64)
         found = actual.astype(np.float64) if actual.dtype == bool else as_float64(actual)
         same = (found.view(np.uint64) == right.view(np.uint64)) | (
@@ -93,7 +95,9 @@ def check(oracle, name):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="ufunc", help=f"from {', '.join(NAMES)}")
-    names = parser.parse_args().names or NAMES
+    sampling.add_options(parser)
+    options = parser.parse_args()
+    names, a_values = options.names or NAMES, sampling.rows_of(parser, options)
     if unknown := set(names) - set(NAMES):
         parser.error(f"no oracle for {', '.join(sorted(unknown))}")
     halfops.set_num_threads(1)
@@ -102,11 +106,12 @@ def main():
         oracle = build_oracle(directory)
         for name in names:
             start = time.process_time()
-            reviewed, misses = check(oracle, name)
+            reviewed, misses = check(oracle, name, a_values)
             failed |= misses > 0
             print(
-                f"{name} on {_core.get_cpu_target()}: {misses} wrong of 2^32 pairs "
-                f"({reviewed} had a second opinion; {time.process_time() - start:.0f} s of CPU)",
+                f"{name} on {_core.get_cpu_target()}: {misses} wrong "
+                f"of {len(a_values) * VALUES:,} pairs ({reviewed} had a second opinion; "
+                f"{time.process_time() - start:.0f} s of CPU)",
                 flush=True,
             )
     return int(failed)

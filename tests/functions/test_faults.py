@@ -15,7 +15,9 @@ from oracles import peer
 from processes import ROOT, output_of
 
 FAULTS = ROOT / "tests" / "faults"
-with_glibc = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs Linux and glibc")
+with_glibc = pytest.mark.skipif(
+    platform.libc_ver()[0] != "glibc" and not os.environ.get("CI"), reason="needs Linux and glibc"
+)
 
 
 @pytest.fixture(scope="module")
@@ -44,7 +46,7 @@ def test_in_a_process_of_its_own(scenario):
 
 @with_glibc
 def test_python_allocator_fails():
-    pytest.importorskip("_testcapi", reason="this Python was installed without its test modules")
+    peer("_testcapi")
     output_of(FAULTS / "scenarios.py", "python_allocator_fails")
 
 
@@ -73,8 +75,7 @@ def test_every_kernel_keeps_subnormals_when_the_caller_flushes_them(family, cpu_
     torch = peer("torch")
     calls = [call for call in FAMILIES[family](77, scale=2.0**-128) if not is_numpys_own(call)]
     expected = [call.outcome() for call in calls]
-    if not torch.set_flush_denormal(True):
-        pytest.skip("this processor has no flush-to-zero mode")
+    assert torch.set_flush_denormal(True), "every x86-64 and AArch64 processor has this mode"
     try:
         for call, wanted in zip(calls, expected, strict=True):
             assert call.outcome() == wanted, call

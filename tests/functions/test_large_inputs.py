@@ -1,6 +1,8 @@
 """Sizes at which the CPU changes its method: long rows, inputs that are read as several streams,
 and outputs that are written past the cache."""
 
+import itertools
+
 import numpy as np
 import pytest
 
@@ -58,7 +60,7 @@ def test_reduction_of_several_streams(name, dtype):
     for x, axis in streamed_views(dtype):
         check(halfops, name, x, axis)
         expected = getattr(halfops, name)(x, axis)
-        for target, threads in zip(_core.cpu_targets(), [5, 1, 3], strict=False):
+        for target, threads in itertools.product(_core.cpu_targets(), [1, 3, 5]):
             _core.set_cpu_target(target)
             halfops.set_num_threads(threads)
             assert_identical(getattr(halfops, name)(x, axis), expected)

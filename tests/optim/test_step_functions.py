@@ -307,8 +307,16 @@ def test_arrays_may_be_neighbours_in_one_buffer(backend, kind):
     assert_all_identical(step(backend, packed), expected)
 
 
-def test_empty_list(kind):
-    step(halfops, {name: [] for name in make_arrays(kind, 0)})
+def test_empty_list_is_a_step_with_the_usual_checks(kind):
+    arrays = make_arrays(kind, 5)
+    empty = {name: [] for name in arrays}
+    assert step(halfops, empty) == {name: [] for name in arrays}
+    with pytest.raises(ValueError, match="lr"):
+        step(halfops, empty, lr=-1.0)
+    for name in list(arrays)[1:]:
+        with pytest.raises(ValueError, match=name):
+            step(halfops, empty | {name: [arrays[name]]})
+    assert_all_identical(arrays, make_arrays(kind, 5))
 
 
 def test_same_bits_on_every_target_and_thread_count(kind, cpu_target):
