@@ -5,8 +5,6 @@ import os
 from collections.abc import Iterable
 from typing import Any, Literal
 
-from numpy.typing import DTypeLike
-
 from halfops import _core
 from halfops._arguments import choice, real
 
@@ -44,7 +42,7 @@ def isfinite(x: object, /, *, out: object = None, device: str | None = None) -> 
 def cast(
     x: object,
     /,
-    dtype: DTypeLike,
+    dtype: object,
     *,
     rounding: Rounding = "nearest",
     flush_subnormals: bool = False,
@@ -54,8 +52,8 @@ def cast(
 ) -> Any:
     """Convert between float64, float32, float16 and bfloat16, rounding once.
 
-    `flush_subnormals` turns subnormal inputs and results into zeros of their sign. `seed` fixes the
-    bits of stochastic rounding; None draws fresh ones.
+    A Python number counts as a float64. `flush_subnormals` turns subnormal inputs and results into
+    zeros of their sign. `seed` fixes the bits of stochastic rounding; None draws fresh ones.
     """
     mode = choice("rounding", rounding, _ROUNDINGS)
     if seed is None:

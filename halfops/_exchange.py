@@ -17,7 +17,10 @@ def asarray(x: Any, /) -> NDArray[Any]:
     """
     view = _core.host_view(x)
     if view is None:
-        return np.from_dlpack(x)
+        try:
+            return np.from_dlpack(x)
+        except (BufferError, RuntimeError) as error:
+            raise TypeError(f"x cannot be viewed by NumPy: {error}") from error
     return x if type(x) is np.ndarray and x.dtype == view.dtype else np.asarray(view)
 
 
@@ -34,9 +37,28 @@ class _HostExport:
         return _DLPACK_CPU, 0
 
 
+class _Reversed(np.ndarray[Any, Any]):
+    """An array with a negative stride, on which `torch.from_dlpack` would abort the process."""
+
+    def __dlpack__(self, /, *, copy: bool | None = None, **options: Any) -> Any:
+        array = np.array(self, copy=copy or None)
+        backwards = [axis for axis, stride in enumerate(array.strides) if stride < 0]
+        if array.size == 0:
+            array = array.copy()
+        elif any(array.shape[axis] > 1 for axis in backwards):
+            raise BufferError(
+                "x has a negative stride, which PyTorch and JAX cannot take; export x.copy()"
+            )
+        elif backwards:
+            array = np.flip(array, backwards)
+        return to_dlpack(array).__dlpack__(**options)
+
+
 def to_dlpack(x: Any, /) -> Any:
     """Return an object that shares the memory of `x`, for `torch.from_dlpack` and its like."""
     if hasattr(x, "__dlpack__") and not isinstance(x, np.ndarray):
         return x
     array = asarray(x)
+    if array.ndim and min(array.strides) < 0:
+        return array.view(_Reversed)
     return _HostExport(array) if array.dtype.type is _core.bfloat16 else array

@@ -7,8 +7,6 @@ which is rounded once. `device="cuda"` sends a host array through a GPU.
 import math
 from typing import Any, SupportsIndex
 
-from numpy.typing import DTypeLike
-
 from halfops import _core
 from halfops._arguments import real
 
@@ -23,7 +21,7 @@ def sum(
     axis: Axes = None,
     *,
     keepdims: bool = False,
-    dtype: DTypeLike | None = None,
+    dtype: object = None,
     out: object = None,
     device: str | None = None,
 ) -> Any:
@@ -37,7 +35,7 @@ def mean(
     axis: Axes = None,
     *,
     keepdims: bool = False,
-    dtype: DTypeLike | None = None,
+    dtype: object = None,
     out: object = None,
     device: str | None = None,
 ) -> Any:
@@ -51,7 +49,7 @@ def var(
     axis: Axes = None,
     *,
     keepdims: bool = False,
-    dtype: DTypeLike | None = None,
+    dtype: object = None,
     out: object = None,
     device: str | None = None,
     ddof: float = 0,
@@ -66,7 +64,7 @@ def std(
     axis: Axes = None,
     *,
     keepdims: bool = False,
-    dtype: DTypeLike | None = None,
+    dtype: object = None,
     out: object = None,
     device: str | None = None,
     ddof: float = 0,
@@ -81,7 +79,7 @@ def norm(
     axis: Axes = None,
     *,
     keepdims: bool = False,
-    dtype: DTypeLike | None = None,
+    dtype: object = None,
     out: object = None,
     device: str | None = None,
     ord: float = 2,
@@ -100,7 +98,7 @@ def logsumexp(
     axis: Axes = None,
     *,
     keepdims: bool = False,
-    dtype: DTypeLike | None = None,
+    dtype: object = None,
     out: object = None,
     device: str | None = None,
 ) -> Any:

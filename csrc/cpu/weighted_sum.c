@@ -42,9 +42,10 @@ static unsigned sum_task(void *context, int64_t task) {
     return 0;
 }
 
-void ho_cpu_weighted_sum(ho_weighted_sum *sum) {
+bool ho_cpu_weighted_sum(ho_weighted_sum *sum, bool (*interrupted)(void)) {
     const int64_t elements = ho_count(sum->out.ndim, sum->out.shape);
     const double each = 2 + 0.5 * (double)sum->count;
-    ho_parallel(
-        &(ho_work){sum_task, sum, ho_ceil_div(elements, BLOCK), each * (double)elements, NULL});
+    const ho_work work = {sum_task, sum, ho_ceil_div(elements, BLOCK), each * (double)elements,
+                          interrupted};
+    return !(ho_parallel(&work) & HO_INTERRUPTED);
 }

@@ -19,6 +19,7 @@ typedef struct {
 /* The elements of `array` broadcast to the output, in C order, in as few dimensions as possible. */
 ho_array ho_flatten_term(const ho_weighted_sum *sum, const ho_array *array, ho_dims *dims);
 
-void ho_cpu_weighted_sum(ho_weighted_sum *sum);
+/* False if `interrupted`, which may be NULL, stopped it. */
+bool ho_cpu_weighted_sum(ho_weighted_sum *sum, bool (*interrupted)(void));
 
 #endif

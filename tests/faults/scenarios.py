@@ -183,6 +183,7 @@ def ctrl_c():
         assert halfops.sum(rows[:64]) == 64 * row.size
     halfops.set_num_threads(1)
     assert_is_interrupted(halfops.logaddexp, rows[: 1 << 14], 0.5)
+    assert_is_interrupted(halfops.weighted_sum, [rows[: 1 << 8]] * 1000, [1] * 1000)
     assert_is_interrupted(halfops.softmax, rows[: 1 << 14])
 
     # A call that writes to the caller's arrays finishes first.

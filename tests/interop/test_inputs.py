@@ -4,6 +4,7 @@ import array
 import ctypes
 import gc
 import sys
+import types
 import weakref
 from multiprocessing import shared_memory
 
@@ -202,14 +203,6 @@ def test_torch_tensor(dtype):
     assert_updated_in_place(as_tensor, dtype)
 
 
-@pytest.mark.parametrize("shape", [(), (1,), (2, 3)])
-def test_lazily_negated_tensor_is_refused(shape):
-    negated = peer("torch").full(shape, 1 + 2j).conj().imag
-    with pytest.raises(ValueError, match=r"^x .*resolve_neg"):
-        halfops.max(negated)
-    assert halfops.max(negated.resolve_neg()) == -2
-
-
 def test_torch_round_trip_shares_memory():
     torch = peer("torch")
     tensor = torch.zeros(4, 6, dtype=torch.bfloat16)[1:, ::2]
@@ -227,6 +220,43 @@ def test_dlpack_round_trip(layout, dtype):
     back = halfops.asarray(halfops.to_dlpack(x))
     assert_identical(back, x)
     assert (back.ctypes.data, back.strides) == (x.ctypes.data, x.strides)
+
+
+each_exported_dtype = pytest.mark.parametrize("dtype", [BFLOAT16, FLOAT32, "int32"], ids=str)
+
+
+@each_exported_dtype
+def test_reversed_array_is_not_handed_to_pytorch(dtype):
+    torch = peer("torch")
+    x = np.arange(6).astype(dtype).reshape(2, 3)
+    for backwards in x[::-1], x[:, ::-2], x.ravel()[::-1]:
+        exported = halfops.to_dlpack(backwards)
+        for again in exported, halfops.to_dlpack(exported):
+            with pytest.raises(BufferError, match=r"^x has a negative stride"):
+                torch.from_dlpack(again)
+        assert torch.from_dlpack(exported, copy=True).tolist() == backwards.tolist()
+
+
+@each_exported_dtype
+def test_negative_stride_that_is_never_taken(dtype):
+    x = np.arange(6).astype(dtype).reshape(2, 3)
+    row = as_tensor(x[::-2, ::2])
+    assert (row.tolist(), row.data_ptr()) == ([[3, 5]], x[1].ctypes.data)
+    assert min(row.stride()) >= 0
+    assert as_tensor(x[::-1, :0]).shape == (2, 0)
+
+
+def test_producer_that_refuses():
+    swapped = byte_swapped(normal(4, FLOAT32))
+    without_device = types.SimpleNamespace(__dlpack__=swapped.__dlpack__)
+    for x, cause in (OnlyDLPack(swapped), BufferError), (without_device, AttributeError):
+        with pytest.raises(TypeError, match=r"^b ") as caught:
+            halfops.logaddexp(swapped, x)
+        assert isinstance(caught.value.__cause__, cause)
+    with memoryview(swapped) as released:
+        pass
+    with pytest.raises(ValueError, match=r"^x .*released"):
+        halfops.sum(released)
 
 
 def test_dlpack_keeps_an_array_read_only():

@@ -132,7 +132,7 @@ def test_asarray_of_a_malformed_capsule(changes):
     x = types.SimpleNamespace(
         __dlpack__=lambda **_: next(capsules), __dlpack_device__=lambda: (1, 0)
     )
-    with pytest.raises((ValueError, BufferError, RuntimeError), match=r"dtype|shape|null"):
+    with pytest.raises((ValueError, TypeError), match=r"^x .*(dtype|shape|null)"):
         halfops.asarray(x)
 
 

@@ -132,7 +132,9 @@ static int read_interface(ho_operand *operand, PyObject *interface) {
 int ho_import_cuda_interface(ho_operand *operand, PyObject *object) {
     PyObject *interface = get_interface(object);
     if (!interface) {
-        return PyErr_Occurred() ? -1 : 0;
+        return PyErr_Occurred() ? ho_pass_on_refusal(operand, PyExc_TypeError,
+                                                     "gives no __cuda_array_interface__")
+                                : 0;
     }
     operand->owner = Py_NewRef(object);
     const int status = read_interface(operand, interface);

@@ -54,7 +54,7 @@ typedef struct {
     void (*allocate)(void);
     int (*from_object)(void *object, ho_dl_versioned **tensor); /* orders no streams */
     void (*to_object)(void);
-    void (*borrow_from_object)(void);
+    int (*borrow_from_object)(void *object, ho_dl_tensor *tensor); /* may be NULL */
     int (*current_stream)(int32_t device_type, int32_t device_id, void **stream);
 } ho_dl_exchange;
 

@@ -3,7 +3,7 @@
 #include "python/array/cuda_interface.h"
 #include "python/array/dlpack_capsule.h"
 
-static PyObject *exchange_name, *dlpack_name, *device_name, *is_neg_name;
+static PyObject *exchange_name, *dlpack_name, *device_name;
 
 static void describe_dtype(ho_operand *operand, const ho_dl_tensor *tensor) {
     for (int format = 0; format < HO_ABSENT; format++) {
@@ -41,8 +41,9 @@ static int read_tensor(ho_operand *operand, const ho_dl_tensor *tensor) {
         return ho_refuse(operand, PyExc_ValueError, "has a byte offset that overflows");
     }
     operand->array.data = tensor->data ? (char *)tensor->data + tensor->byte_offset : NULL;
+    operand->element_bytes = (tensor->bits * tensor->lanes + 7) / 8;
     return ho_operand_set_dims(operand, tensor->ndim, tensor->shape, tensor->strides,
-                               ho_format_size(operand->array.format));
+                               operand->element_bytes);
 }
 
 static int read_versioned(ho_operand *operand, const ho_dl_versioned *managed) {
@@ -86,13 +87,45 @@ static int consume_alone(ho_operand *operand, PyObject *capsule) {
 }
 
 /* The C interface costs a fraction of a call to __dlpack__, and names the producer's stream. */
-static int import_by_exchange(ho_operand *operand, PyObject *object) {
+static const ho_dl_exchange *find_exchange(PyObject *object) {
     PyObject *capsule = ho_optional_attribute((PyObject *)Py_TYPE(object), exchange_name);
-    const ho_dl_exchange *exchange = capsule && PyCapsule_IsValid(capsule, "dlpack_exchange_api")
-                                         ? PyCapsule_GetPointer(capsule, "dlpack_exchange_api")
-                                         : NULL;
+    const ho_dl_exchange *exchange =
+        capsule ? PyCapsule_GetPointer(capsule, "dlpack_exchange_api") : NULL;
+    if (capsule && !exchange) {
+        PyErr_Clear();
+    }
     Py_XDECREF(capsule);
-    if (!exchange || exchange->version.major != 1) {
+    return exchange && exchange->version.major == 1 ? exchange : NULL;
+}
+
+static int ask_for_stream(ho_operand *operand, const ho_dl_exchange *exchange) {
+    if (operand->device != HO_HOST) {
+        void *stream;
+        if (exchange->current_stream(HO_DL_CUDA, operand->device, &stream) < 0) {
+            return -1;
+        }
+        ho_operand_set_stream(operand, stream);
+    }
+    return 1;
+}
+
+int ho_borrow_dlpack(ho_operand *operand, PyObject *object, PyObject *owner) {
+    const ho_dl_exchange *exchange = find_exchange(object);
+    if (!exchange || !exchange->borrow_from_object) {
+        return PyErr_Occurred() ? -1 : 0;
+    }
+    ho_dl_tensor tensor;
+    if (exchange->borrow_from_object(object, &tensor) < 0 || read_tensor(operand, &tensor) < 0) {
+        return -1;
+    }
+    operand->owner = Py_NewRef(owner);
+    operand->writable = true;
+    return ask_for_stream(operand, exchange);
+}
+
+static int import_by_exchange(ho_operand *operand, PyObject *object) {
+    const ho_dl_exchange *exchange = find_exchange(object);
+    if (!exchange) {
         return PyErr_Occurred() ? -1 : 0;
     }
     ho_dl_versioned *managed;
@@ -105,24 +138,14 @@ static int import_by_exchange(ho_operand *operand, PyObject *object) {
         managed->deleter(managed);
         return -1;
     }
-    if (read_versioned(operand, managed) < 0) {
-        return -1;
-    }
-    if (operand->device != HO_HOST) {
-        void *stream;
-        if (exchange->current_stream(HO_DL_CUDA, operand->device, &stream) < 0) {
-            return -1;
-        }
-        ho_operand_set_stream(operand, stream);
-    }
-    return 1;
+    return read_versioned(operand, managed) < 0 ? -1 : ask_for_stream(operand, exchange);
 }
 
 /* Whether the producer says that it is on a GPU: 1, 0 or -1. */
 static int claims_cuda(ho_operand *operand, PyObject *object) {
     PyObject *device = PyObject_CallMethodNoArgs(object, device_name);
     if (!device) {
-        return -1;
+        return ho_pass_on_refusal(operand, PyExc_TypeError, "does not say which device it is on");
     }
     const long type = PyTuple_Check(device) && PyTuple_GET_SIZE(device) == 2
                           ? PyLong_AsLong(PyTuple_GET_ITEM(device, 0))
@@ -158,6 +181,9 @@ static int import_by_method(ho_operand *operand, PyObject *object) {
     }
     const int on_gpu = claims_cuda(operand, object);
     PyObject *capsule = on_gpu < 0 ? NULL : request_capsule(method, on_gpu);
+    if (on_gpu >= 0 && !capsule) {
+        ho_pass_on_refusal(operand, PyExc_TypeError, "cannot be shared through DLPack");
+    }
     const int status = capsule ? consume_alone(operand, capsule) : -1;
     Py_XDECREF(capsule);
     Py_DECREF(method);
@@ -173,36 +199,14 @@ static int import_by_method(ho_operand *operand, PyObject *object) {
     return 1;
 }
 
-/* PyTorch negates z.conj().imag by a flag, which DLPack drops. Such a view skips the real parts, so
- * a dense array of several elements is spared the question. */
-static int refuse_if_negated(ho_operand *operand, PyObject *object) {
-    const ho_array *array = &operand->array;
-    if (ho_is_dense(array) && ho_count(array->ndim, array->shape) != 1) {
-        return 0;
-    }
-    PyObject *method = ho_optional_attribute(object, is_neg_name);
-    PyObject *answer = method ? PyObject_CallNoArgs(method) : NULL;
-    if (answer == Py_True) {
-        ho_refuse(operand, PyExc_ValueError,
-                  "has a pending negation, which DLPack would drop; pass its .resolve_neg()");
-    }
-    Py_XDECREF(answer);
-    Py_XDECREF(method);
-    return PyErr_Occurred() ? -1 : 0;
-}
-
 int ho_import_dlpack(ho_operand *operand, PyObject *object) {
-    int status = import_by_exchange(operand, object);
-    if (status == 0) {
-        status = import_by_method(operand, object);
-    }
-    return status > 0 && refuse_if_negated(operand, object) < 0 ? -1 : status;
+    const int status = import_by_exchange(operand, object);
+    return status ? status : import_by_method(operand, object);
 }
 
 int ho_init_dlpack(PyObject *Py_UNUSED(module)) {
     exchange_name = PyUnicode_InternFromString("__dlpack_c_exchange_api__");
     dlpack_name = PyUnicode_InternFromString("__dlpack__");
     device_name = PyUnicode_InternFromString("__dlpack_device__");
-    is_neg_name = PyUnicode_InternFromString("is_neg");
-    return exchange_name && dlpack_name && device_name && is_neg_name ? 0 : -1;
+    return exchange_name && dlpack_name && device_name ? 0 : -1;
 }

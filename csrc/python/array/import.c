@@ -3,6 +3,7 @@
 #include "python/array/cuda_interface.h"
 #include "python/array/device_array.h"
 #include "python/array/dlpack_import.h"
+#include "python/array/tensor.h"
 
 static int is_masked(PyObject *array) {
     if (PyArray_CheckExact(array)) {
@@ -50,7 +51,12 @@ static int import_buffer(ho_operand *operand, PyObject *object) {
     }
     PyObject *view = PyMemoryView_FromObject(object);
     PyObject *array = view ? PyArray_FromAny(view, NULL, 0, 0, 0, NULL) : NULL;
-    const int status = array ? import_numpy(operand, array) : -1;
+    const int status =
+        array ? import_numpy(operand, array)
+              : ho_pass_on_refusal(operand,
+                                   PyErr_ExceptionMatches(PyExc_ValueError) ? PyExc_ValueError
+                                                                            : PyExc_TypeError,
+                                   "has a buffer that cannot be read");
     Py_XDECREF(array);
     Py_XDECREF(view);
     return status;
@@ -58,8 +64,8 @@ static int import_buffer(ho_operand *operand, PyObject *object) {
 
 int ho_operand_import(ho_operand *operand, PyObject *object) {
     static int (*const importers[])(ho_operand *, PyObject *) = {
-        import_numpy,  ho_import_device_array, ho_import_dlpack, ho_import_cuda_interface,
-        import_buffer,
+        import_numpy,     ho_import_device_array,   ho_import_tensor,
+        ho_import_dlpack, ho_import_cuda_interface, import_buffer,
     };
     for (size_t i = 0; i < HO_COUNT_OF(importers); i++) {
         const int status = importers[i](operand, object);

@@ -17,15 +17,16 @@ void ho_operand_init(ho_operand *operand, const char *name, Py_ssize_t position)
     operand->position = position;
     operand->dtype[0] = '\0';
     operand->device = HO_HOST;
-    operand->writable = false;
+    operand->writable = operand->written = false;
     operand->dense_bytes = 0;
     operand->order = HO_ORDER_OURS;
-    operand->stream = operand->owner = NULL;
+    operand->stream = operand->owner = operand->tensor = NULL;
     operand->allocated_dims = NULL;
 }
 
 void ho_operand_release(ho_operand *operand) {
     Py_CLEAR(operand->owner);
+    Py_CLEAR(operand->tensor);
     if (operand->allocated_dims) {
         PyMem_Free(operand->allocated_dims);
         operand->allocated_dims = NULL;
@@ -49,6 +50,39 @@ int ho_refuse(ho_operand *operand, PyObject *type, const char *format, ...) {
     if (text) {
         PyErr_Format(type, "%s %U", ho_label(operand), text);
         Py_DECREF(text);
+    }
+    return -1;
+}
+
+bool ho_is_refusal(void) {
+    return PyErr_ExceptionMatches(PyExc_Exception) && !PyErr_ExceptionMatches(PyExc_MemoryError);
+}
+
+PyObject *ho_take_exception(void) {
+    PyObject *type, *value, *traceback;
+    PyErr_Fetch(&type, &value, &traceback);
+    PyErr_NormalizeException(&type, &value, &traceback);
+    if (traceback) {
+        PyException_SetTraceback(value, traceback);
+    }
+    Py_XDECREF(type);
+    Py_XDECREF(traceback);
+    return value;
+}
+
+void ho_set_cause(PyObject *cause) {
+    if (cause) {
+        PyObject *error = ho_take_exception();
+        PyException_SetCause(error, cause);
+        PyErr_Restore(Py_NewRef(Py_TYPE(error)), error, NULL);
+    }
+}
+
+int ho_pass_on_refusal(ho_operand *operand, PyObject *type, const char *what) {
+    if (ho_is_refusal()) {
+        PyObject *cause = ho_take_exception();
+        ho_refuse(operand, type, "%s: %S", what, cause);
+        ho_set_cause(cause);
     }
     return -1;
 }

@@ -25,10 +25,13 @@ typedef struct {
     char dtype[24];      /* the dtype's name, where the format is HO_ABSENT */
     int device;
     bool writable;
+    bool written;        /* The call will write to it; see ho_require_writable. */
+    int element_bytes;   /* of an array from DLPack, whatever its dtype */
     int64_t dense_bytes; /* 0 unless the elements lie one after another, in C order */
     ho_order order;
     void *stream;
-    PyObject *owner; /* keeps the memory alive */
+    PyObject *owner;  /* keeps the memory alive */
+    PyObject *tensor; /* owned: the PyTorch tensor that it came from, or NULL */
     int64_t *allocated_dims, small_dims[8];
 } ho_operand;
 
@@ -50,6 +53,18 @@ const char *ho_label(ho_operand *operand);
 
 /* Raises `type` with the operand's label, a space, and the formatted text. Returns -1. */
 int ho_refuse(ho_operand *operand, PyObject *type, const char *format, ...);
+
+/* Whether the exception that is set could be another library's refusal of an array: it is neither
+ * a lack of memory nor the likes of KeyboardInterrupt. */
+bool ho_is_refusal(void);
+
+/* Takes the exception that is set, if any, for ho_set_cause to make it the cause of the next. */
+PyObject *ho_take_exception(void);
+void ho_set_cause(PyObject *cause);
+
+/* Replaces another library's refusal with one of this type, which has the label, `what` and the
+ * library's words. Returns -1. */
+int ho_pass_on_refusal(ho_operand *operand, PyObject *type, const char *what);
 
 /* For the importers: takes the shape and the strides, which count units of `unit` bytes and are
  * NULL for C order. The format and the data are set by then. Refuses a shape that no memory can

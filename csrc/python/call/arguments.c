@@ -1,18 +1,33 @@
 #include "python/call/arguments.h"
 
+#include <float.h>
+
+/* A torch.dtype is known by its text, which is "torch." and NumPy's name for it. */
+static ho_format torch_format(PyObject *dtype) {
+    PyObject *string = PyObject_Str(dtype);
+    const char *text = string ? PyUnicode_AsUTF8(string) : NULL,
+               *dot = text ? strchr(text, '.') : NULL;
+    ho_format found = HO_ABSENT;
+    for (int format = 0; dot && format < HO_ABSENT; format++) {
+        found = strcmp(dot + 1, ho_format_name((ho_format)format)) ? found : (ho_format)format;
+    }
+    Py_XDECREF(string);
+    return found;
+}
+
 int ho_parse_dtype(PyObject *argument, ho_format *format) {
     PyArray_Descr *descr = NULL;
     *format = HO_ABSENT;
-    if (argument != Py_None && PyArray_DescrConverter(argument, &descr)) {
+    if (!strcmp(Py_TYPE(argument)->tp_name, "torch.dtype")) {
+        *format = torch_format(argument);
+    } else if (argument != Py_None && PyArray_DescrConverter(argument, &descr)) {
         *format = PyArray_ISNBO(descr->byteorder) ? ho_descr_format(descr) : HO_ABSENT;
         Py_DECREF(descr);
     }
     if (!(HO_FLOATS >> *format & 1)) {
         PyErr_Clear();
-        PyErr_Format(
-            PyExc_TypeError,
-            "dtype is %R; it must be NumPy's float64, float32 or float16, or halfops.bfloat16",
-            argument);
+        PyErr_Format(PyExc_TypeError,
+                     "dtype is %R; it must be float64, float32, float16 or bfloat16", argument);
         return -1;
     }
     return 0;
@@ -23,8 +38,10 @@ int ho_parse_device(PyObject *argument, int *device) {
     PyObject *string = PyObject_Str(argument);
     const char *text = string ? PyUnicode_AsUTF8(string) : NULL;
     int status = text ? 0 : -1;
-    if (text && (!strcmp(text, "cpu") || !strcmp(text, "cuda"))) {
-        *device = strcmp(text, "cpu") ? HO_ANY_GPU : HO_HOST;
+    if (text && (!strcmp(text, "cpu") || !strcmp(text, "cpu:0"))) {
+        *device = HO_HOST;
+    } else if (text && !strcmp(text, "cuda")) {
+        *device = HO_ANY_GPU;
     } else if (text && !strncmp(text, "cuda:", 5) && text[5] && strlen(text) < 14 &&
                !text[5 + strspn(text + 5, "0123456789")]) {
         *device = (int)strtol(text + 5, NULL, 10);
@@ -66,4 +83,37 @@ int ho_parse_axis(PyObject *item, int ndim, const char *choices, int *axis) {
     Py_XDECREF(error);
     Py_XDECREF(module);
     return -1;
+}
+
+bool ho_is_python_number(PyObject *object) {
+    return PyFloat_CheckExact(object) || PyLong_Check(object);
+}
+
+int ho_parse_number(PyObject *number, double *value, bool *exact) {
+    *exact = true;
+    if (PyFloat_CheckExact(number)) {
+        *value = PyFloat_AS_DOUBLE(number);
+        return 0;
+    }
+    *value = PyLong_AsDouble(number);
+    if (*value == -1 && PyErr_Occurred()) {
+        PyErr_Clear();
+        int sign;
+        PyLong_AsLongAndOverflow(number, &sign);
+        *value = sign * DBL_MAX;
+    }
+    if (fabs(*value) < 0x1p53) {
+        return 0;
+    }
+    PyObject *rounded = PyLong_FromDouble(*value);
+    const int above = rounded ? PyObject_RichCompareBool(number, rounded, Py_GT) : -1;
+    const int below = above >= 0 ? PyObject_RichCompareBool(number, rounded, Py_LT) : -1;
+    Py_XDECREF(rounded);
+    uint64_t bits;
+    memcpy(&bits, value, sizeof bits);
+    *exact = !above && !below;
+    if (!*exact && !(bits & 1)) {
+        *value = nextafter(*value, above ? INFINITY : -INFINITY);
+    }
+    return below < 0 ? -1 : 0;
 }

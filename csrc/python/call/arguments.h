@@ -17,4 +17,11 @@ int ho_parse_device(PyObject *argument, int *device);
 /* Reads a dtype argument, which must be a floating-point format. */
 int ho_parse_dtype(PyObject *argument, ho_format *format);
 
+/* A float or an int. A NumPy scalar is an array instead, since it has a dtype of its own. */
+bool ho_is_python_number(PyObject *object);
+
+/* Reads one. An int that is not `exact` in a double is rounded to odd, so that rounding it again,
+ * to float32 or less, gives what rounding it once would. */
+int ho_parse_number(PyObject *number, double *value, bool *exact);
+
 #endif

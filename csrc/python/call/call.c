@@ -3,6 +3,7 @@
 #include "python/array/device_array.h"
 #include "python/array/gpu_error.h"
 #include "python/array/import.h"
+#include "python/array/tensor.h"
 
 /* Releasing the GIL costs as much as this many elements, and far more if another thread takes it.
  */
@@ -262,29 +263,40 @@ static void order_streams(const ho_call *call, ho_gpu_call *gpu, bool before) {
     }
 }
 
-static int run_on_gpu(const ho_call *call, ho_runner runner, void *task, int64_t elements) {
+static int run_on_gpu(const ho_call *call, ho_runner runner, void *task, int64_t elements,
+                      ho_tensor_writes *writes) {
     ho_gpu_call gpu;
-    Py_BEGIN_ALLOW_THREADS ho_gpu_begin(&gpu, call->device);
-    if (!gpu.failed && elements > 0) {
+    PyThreadState *thread = PyEval_SaveThread();
+    ho_gpu_begin(&gpu, call->device);
+    const bool began = !gpu.failed;
+    if (began && elements > 0) {
         order_streams(call, &gpu, true);
         runner.on_gpu(&gpu, call->staged, task);
         order_streams(call, &gpu, false);
     }
     ho_gpu_end(&gpu);
-    Py_END_ALLOW_THREADS return gpu.failed ? ho_raise_gpu_error(&gpu) : 0;
+    PyEval_RestoreThread(thread);
+    /* Memory runs out before the first write. Any other failure may have come after it. */
+    const int status = ho_end_writes(writes, began && !gpu.out_of_memory);
+    return gpu.failed ? ho_raise_gpu_error(&gpu) : status;
 }
 
 int ho_call_run(const ho_call *call, ho_runner runner, void *task, int64_t elements) {
+    ho_tensor_writes writes;
+    if (ho_begin_writes(&writes, call->operands, call->count) < 0) {
+        return -1;
+    }
     if (call->device != HO_HOST) {
-        return run_on_gpu(call, runner, task, elements);
+        return run_on_gpu(call, runner, task, elements, &writes);
     }
     PyThreadState *thread = elements > FEW_ELEMENTS ? PyEval_SaveThread() : NULL;
     const ho_outcome outcome = elements > 0 ? runner.on_cpu(call, task) : HO_DONE;
     if (thread) {
         PyEval_RestoreThread(thread);
     }
+    const int status = ho_end_writes(&writes, outcome == HO_DONE);
     if (outcome == HO_NO_MEMORY) {
         PyErr_NoMemory();
     }
-    return outcome == HO_DONE ? 0 : -1;
+    return outcome == HO_DONE ? status : -1;
 }

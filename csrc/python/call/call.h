@@ -56,7 +56,8 @@ int ho_require_shape(ho_operand *operand, int ndim, const int64_t *shape, const 
 int ho_require_all_separate(ho_call *call, const char *read_only);
 
 /* Runs `on_cpu` or `on_gpu`, the latter ordered with the operands' streams. The GIL is released
- * unless the CPU has only a few elements to work on. */
+ * unless the CPU has only a few elements to work on. Then tells autograd of the tensors that were
+ * written, before any signal handler can run. */
 typedef struct {
     ho_outcome (*on_cpu)(const ho_call *call, void *task);
     void (*on_gpu)(ho_gpu_call *gpu, bool staged, void *task);

@@ -2,6 +2,8 @@
 #include "python/call/call.h"
 
 #include "cpu/map.h"
+#include "runtime/dispatch.h"
+#include "runtime/platform.h"
 
 typedef struct {
     ho_map map;
@@ -35,19 +37,25 @@ static PyObject *run_map(ho_call *call, map_task *task, ho_format format, PyObje
     return ho_call_finish(call, status, output, out);
 }
 
-static bool is_python_number(PyObject *object) {
-    return PyFloat_CheckExact(object) || PyLong_Check(object);
-}
-
-/* A Python number takes the dtype of the array beside it, by that dtype's own conversion. */
+/* A Python number takes the dtype of the array beside it. A kernel rounds it, so that it neither
+ * depends on the caller's floating-point mode nor warns of an overflow. */
 static int set_constant(map_task *task, int input, PyObject *number) {
     const ho_format format = task->arrays[HO_MAP_OPERANDS - input].format;
     task->map.constant_input = input;
     task->arrays[input] = (ho_array){.data = (char *)&task->map.constant, .format = format};
-    PyArray_Descr *descr = ho_format_descr(format);
-    const int status = PyArray_Pack(descr, &task->map.constant, number);
-    Py_DECREF(descr);
-    return status;
+    double wide[HO_BLOCK_GRAIN] = {0};
+    uint32_t narrow[HO_BLOCK_GRAIN];
+    bool exact;
+    if (ho_parse_number(number, wide, &exact) < 0) {
+        return -1;
+    }
+    const ho_fp_state saved = ho_fp_enter();
+    ho_cpu()->rounded_cast(
+        &(ho_cast){.from = HO_F64, .to = format},
+        &(ho_block){.data = {(char *)narrow, (char *)wide}, .count = HO_BLOCK_GRAIN});
+    ho_fp_leave(saved);
+    task->map.constant = narrow[0];
+    return 0;
 }
 
 static PyObject *logaddexp(PyObject *Py_UNUSED(module), PyObject *args) {
@@ -57,7 +65,7 @@ static PyObject *logaddexp(PyObject *Py_UNUSED(module), PyObject *args) {
         return NULL;
     }
     map_task task = {.map.kind = base2 ? HO_LOGADDEXP2 : HO_LOGADDEXP};
-    const int number = is_python_number(inputs[2]) ? 2 : is_python_number(inputs[1]) ? 1 : 0;
+    const int number = ho_is_python_number(inputs[2]) ? 2 : ho_is_python_number(inputs[1]) ? 1 : 0;
     ho_call call;
     ho_call_init(&call, HO_MAP_OPERANDS);
     for (int k = 1; k <= 2; k++) {
@@ -78,11 +86,34 @@ static PyObject *logaddexp(PyObject *Py_UNUSED(module), PyObject *args) {
     return run_map(&call, &task, format, out, device);
 }
 
+/* A Python number is taken as a float64. */
+static const ho_operand *add_number(ho_call *call, PyObject *x, ho_format result) {
+    double value;
+    bool exact;
+    if (ho_parse_number(x, &value, &exact) < 0) {
+        return NULL;
+    }
+    if (!exact && result == HO_F64) {
+        PyErr_SetString(PyExc_ValueError, "x is an int that float64 cannot hold; pass float(x)");
+        return NULL;
+    }
+    PyObject *array = PyArray_SimpleNew(0, NULL, NPY_DOUBLE);
+    if (!array) {
+        return NULL;
+    }
+    *(double *)PyArray_DATA((PyArrayObject *)array) = value;
+    const ho_operand *operand = ho_call_add(call, array, "x", -1, HO_FLOATS);
+    Py_DECREF(array);
+    return operand;
+}
+
 static PyObject *run_unary(ho_map map, PyObject *x, unsigned formats, ho_format format,
                            PyObject *out, PyObject *device) {
     ho_call call;
     ho_call_init(&call, 2);
-    const ho_operand *input = ho_call_add(&call, x, "x", -1, formats);
+    const ho_operand *input = map.kind == HO_CAST && ho_is_python_number(x)
+                                  ? add_number(&call, x, format)
+                                  : ho_call_add(&call, x, "x", -1, formats);
     if (!input) {
         return ho_call_finish(&call, -1, NULL, NULL);
     }

@@ -51,6 +51,7 @@ int ho_require_writable(ho_operand *operand) {
             operand, PyExc_ValueError,
             "has elements that overlap in memory, as in a broadcast array; pass a copy");
     }
+    operand->written = true;
     return 0;
 }
 

@@ -4,7 +4,8 @@
 
 #include "python/array/operand.h"
 
-/* Refuses an operand that is read-only, or two of whose elements share memory. */
+/* Refuses an operand that is read-only, or two of whose elements share memory. Otherwise marks it
+ * as `written`, so that autograd hears of it if the call runs. */
 int ho_require_writable(ho_operand *operand);
 
 /* Refuses an output that shares memory with the input; unless, with `in_place`, element by element.

@@ -1,9 +1,8 @@
 /* weighted_sum, for halfops/_elementwise.py, which has made the weights floats. */
 #include "python/call/call.h"
 
-static ho_outcome on_cpu(const ho_call *Py_UNUSED(call), void *sum) {
-    ho_cpu_weighted_sum(sum);
-    return HO_DONE;
+static ho_outcome on_cpu(const ho_call *call, void *sum) {
+    return ho_cpu_weighted_sum(sum, call->interrupted) ? HO_DONE : HO_STOPPED;
 }
 
 static void on_gpu(ho_gpu_call *gpu, bool Py_UNUSED(staged), void *sum) {
