@@ -49,8 +49,7 @@ HO_DEVICE void evaluate(const ho_map &map, const float (&a)[N], const float (&b)
 
 HO_DEVICE bool is_in_class(const ho_map &map, uint32_t bits) {
     const ho_format format = map.formats[1];
-    return ho_is_in_range(ho_class_range(map.which, format),
-                          bits & (format == HO_F32 ? 0x7fffffff : 0x7fff));
+    return ho_is_in_range(ho_class_range(map.which, format), bits & (ho_sign_bit(format) - 1));
 }
 
 template <int N>
@@ -62,9 +61,13 @@ HO_DEVICE Pack<N> load_input(const ho_map &map, int k, const char *data, int64_t
     }
     HO_UNROLL
     for (uint32_t &word : pack.words) {
-        word = map.formats[k] == HO_F32 ? map.constant : vh_set((uint16_t)map.constant);
+        word = ho_format_size(map.formats[k]) == 4 ? map.constant : vh_set((uint16_t)map.constant);
     }
     return pack;
+}
+
+template <int N> HO_DEVICE float second_input(const ho_map &map, const Pack<N> &pack, int i) {
+    return map.formats[2] == HO_ABSENT ? 0 : pack.get(map.formats[2], i);
 }
 
 template <int SETS>
@@ -86,7 +89,7 @@ HO_DEVICE void map_element(const ho_map &map, char *const *data, const int64_t (
             return;
         }
         a = first.get(map.formats[1], 0);
-        b = load_input<1>(map, 2, data[2], offsets[2]).get(map.formats[2], 0);
+        b = second_input(map, load_input<1>(map, 2, data[2], offsets[2]), 0);
     }
     float result[1];
     evaluate<1>(map, {a}, {b}, index, result);
@@ -117,7 +120,7 @@ HO_DEVICE void map_pack(const ho_map &map, const Pack<N> &a, const Pack<N> &b, c
     HO_UNROLL
     for (int i = 0; i < N; i++) {
         first[i] = a.get(map.formats[1], i);
-        second[i] = b.get(map.formats[2], i);
+        second[i] = second_input(map, b, i);
     }
     evaluate(map, first, second, index, results);
     Pack<N> pack;
@@ -157,7 +160,8 @@ template <int N> HO_DEVICE void map_dense(const ho_map_launch &p, const ho_map &
 
 #define COMMON_MAP_KERNEL(name, kind, out, a, b)                                                   \
     HO_KERNEL(ho_map_##name, ho_map_launch, (out) == HO_F16 ? 3 : 4) {                             \
-        map_dense<(out) == HO_F32 || (a) == HO_F32 ? 4 : 8>(p,                                     \
+        constexpr ho_format formats[] = {out, a, b};                                               \
+        map_dense<ho_pack_length(formats, HO_MAP_OPERANDS)>(p,                                     \
                                                             specialised(p.map, kind, out, a, b));  \
     }
 HO_COMMON_MAPS(COMMON_MAP_KERNEL)

@@ -11,8 +11,9 @@ template <int N> struct Pack {
 
     __device__ __forceinline__ void load(ho_format format, const char *from) {
         if constexpr (N == 1) {
-            words[0] = format == HO_F32 ? *(const uint32_t *)from : *(const uint16_t *)from;
-        } else if (N == 8 || format == HO_F32) {
+            words[0] =
+                ho_format_size(format) == 4 ? *(const uint32_t *)from : *(const uint16_t *)from;
+        } else if (N == 8 || ho_format_size(format) == 4) {
             const uint4 vector = *(const uint4 *)from;
             words[0] = vector.x, words[1] = vector.y, words[2] = vector.z, words[3] = vector.w;
         } else {
@@ -22,7 +23,7 @@ template <int N> struct Pack {
     }
 
     __device__ __forceinline__ void store(ho_format format, char *to) const {
-        if (N == 8 || format == HO_F32) {
+        if (N == 8 || ho_format_size(format) == 4) {
             *(uint4 *)to = uint4{words[0], words[1], words[2], words[3]};
         } else {
             *(uint2 *)to = uint2{words[0], words[1]};
@@ -31,7 +32,7 @@ template <int N> struct Pack {
 
     /* The bits of element i, in the low end of the word. */
     __device__ __forceinline__ uint32_t bits(ho_format format, int i) const {
-        if (N != 8 && format == HO_F32) {
+        if (N != 8 && ho_format_size(format) == 4) {
             return words[i % 4];
         }
         return i % 2 ? words[i / 2] >> 16 : words[i / 2] & 0xffff;
@@ -39,12 +40,16 @@ template <int N> struct Pack {
 
     /* What vf_load_as gives. */
     __device__ __forceinline__ float get(ho_format format, int i) const {
-        if (format == HO_F16) {
-            return ho_f16_to_f32((uint16_t)bits(format, i));
+        switch (format) {
+        case HO_BF16:
+            return ho_f32_from_bits(i % 2 ? words[i / 2] & 0xffff0000 : words[i / 2] << 16);
+        case HO_F16: return ho_f16_to_f32((uint16_t)bits(format, i));
+        case HO_F32:
+            return ho_f32_from_bits(words[i % (N == 1 ? 1 : 4)]);
+        HO_NOT_WIDE:
+            break;
         }
-        return ho_f32_from_bits(N != 8 && format == HO_F32 ? words[i % 4]
-                                : i % 2                    ? words[i / 2] & 0xffff0000
-                                                           : words[i / 2] << 16);
+        HO_UNREACHABLE();
     }
 
     /* Takes what vf_store_rounded takes. */
@@ -52,12 +57,16 @@ template <int N> struct Pack {
         HO_UNROLL
         for (int w = 0; w < 4; w++) {
             const float low = values[2 * w % N], high = values[(2 * w + 1) % N];
-            if (N != 8 && format == HO_F32) {
-                words[w] = ho_f32_bits(values[w]);
-            } else if (format == HO_F16) {
+            switch (format) {
+            case HO_BF16: words[w] = vh_join_high(ho_f32_bits(low), ho_f32_bits(high)); break;
+            case HO_F16:
                 words[w] = ho_join_halves(ho_f16_from_f32(low), ho_f16_from_f32(high));
-            } else {
-                words[w] = ho_f32_bits(low) >> 16 | (ho_f32_bits(high) & 0xffff0000);
+                break;
+            case HO_F32:
+                words[w] = ho_f32_bits(values[w]);
+                break;
+            HO_NOT_WIDE:
+                HO_UNREACHABLE();
             }
         }
     }

@@ -25,7 +25,7 @@ HO_DEVICE void emit(const ho_reduce_launch &p, int64_t output, int64_t slot, ho_
 template <ho_accumulation A, int N>
 HO_DEVICE void prepare(Pack<N> &pack, ho_format format, ho_preparation how) {
     if constexpr (A == HO_SUM || A >= HO_EXTREME) {
-        const uint32_t signs = format == HO_F32 ? 0x80000000 : 0x80008000;
+        const uint32_t signs = ho_format_size(format) == 4 ? 0x80000000 : 0x80008000;
         const uint32_t keep = how == HO_MAGNITUDE ? ~signs : ~0u,
                        flip = how == HO_NEGATED ? signs : 0;
         HO_UNROLL
@@ -84,7 +84,7 @@ HO_DEVICE void add_units(const ho_reduce_launch &p, const Role &role, const char
 
 /* Any layout. Contiguous rows are read as vectors, with the unaligned edges peeled off. */
 template <ho_accumulation A, ho_format F> HO_DEVICE void reduce_rows(const ho_reduce_launch &p) {
-    constexpr int SIZE = F == HO_F32 ? 4 : 2, V = HO_VECTOR_BYTES / SIZE;
+    constexpr int SIZE = ho_format_size(F), V = HO_VECTOR_BYTES / SIZE;
     const Role role = find_role(p.along_bits, p.tiles, p.by_columns);
     ho_partial total = ho_empty_partial(A);
     if (role.output < p.outputs && p.length > 0) {

@@ -25,7 +25,7 @@ HO_DEVICE void step_pack(const ho_step_item &item, ho_step_form form, int64_t fi
     for (int slot = 0; slot < HO_SLOTS; slot++) {
         if (form.formats[slot] != HO_ABSENT) {
             at[slot] = item.data[slot] + first * ho_format_size(form.formats[slot]);
-            packs[slot].load(form.formats[slot], at[slot]);
+            packs[slot].load(ho_slot_lanes(form, slot), at[slot]);
         }
     }
     float results[HO_SLOTS][N];
@@ -34,7 +34,8 @@ HO_DEVICE void step_pack(const ho_step_item &item, ho_step_form form, int64_t fi
         float x[HO_SLOTS];
         HO_UNROLL
         for (int slot = 0; slot < HO_SLOTS; slot++) {
-            x[slot] = packs[slot].get(form.formats[slot], i);
+            x[slot] =
+                form.formats[slot] == HO_ABSENT ? 0 : packs[slot].get(ho_slot_lanes(form, slot), i);
         }
         vf_step(form, scalars, x, random);
         random *= HO_ELEMENT_MULTIPLIER;
@@ -45,9 +46,9 @@ HO_DEVICE void step_pack(const ho_step_item &item, ho_step_form form, int64_t fi
     }
     HO_UNROLL
     for (int slot = 0; slot < HO_SLOTS; slot++) {
-        if (form.formats[slot] != HO_ABSENT && slot != HO_GRAD) {
-            packs[slot].set(form.formats[slot], results[slot]);
-            packs[slot].store(form.formats[slot], at[slot]);
+        if (form.formats[slot] != HO_ABSENT && (HO_STEP_WRITES >> slot & 1)) {
+            packs[slot].set(ho_slot_lanes(form, slot), results[slot]);
+            packs[slot].store(ho_slot_lanes(form, slot), at[slot]);
         }
     }
 }
@@ -73,12 +74,10 @@ template <int N> HO_DEVICE void step_dense(const ho_step_item &item, ho_step_for
     }
 }
 
-#define COMMON_STEP_KERNEL(name, param, grad, momentum, squares, ...)                              \
+#define COMMON_STEP_KERNEL(name, ...)                                                              \
     HO_KERNEL(ho_step_##name, ho_step_launch, 3) {                                                 \
-        constexpr bool wide =                                                                      \
-            (param) == HO_F32 || (grad) == HO_F32 || (momentum) == HO_F32 || (squares) == HO_F32;  \
-        step_dense<wide ? 4 : 8>(find_item(p),                                                     \
-                                 ho_common_step(param, grad, momentum, squares, __VA_ARGS__));     \
+        constexpr ho_step_form form = HO_STEP_FORM(__VA_ARGS__);                                   \
+        step_dense<ho_pack_length(form.formats, HO_SLOTS)>(find_item(p), form);                    \
     }
 HO_COMMON_STEPS(COMMON_STEP_KERNEL)
 

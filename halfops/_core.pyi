@@ -63,27 +63,17 @@ def softmax(
 
 # Optimizer steps
 def step(
+    rule: str,
+    options: tuple[float, ...],
     param: object,
     grad: object,
-    momentum: object,
-    squares: object,
-    max_squares: object,
+    state: tuple[object, ...],
     remainder: object,
     step: object,
     seed: object,
     stochastic: bool,
-    device: object,
-    lr: float,
-    eps: float,
-    weight_decay: float,
     grad_scale: float,
-    maximize: bool,
-    beta1: float,
-    beta2: float,
-    decoupled_weight_decay: bool,
-    bias_correction: bool,
-    adagrad: bool = False,
-    lr_decay: float = 0,
+    device: object,
     /,
 ) -> None: ...
 def describe_parameters(

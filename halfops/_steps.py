@@ -9,17 +9,14 @@ from halfops._arguments import choice, decay_rates, nonnegative
 Rounding = Literal["stochastic", "nearest"]
 
 
-def _common(
-    rounding: str, device: str | None, lr: float, eps: float, weight_decay: float, grad_scale: float
-) -> tuple[bool, str | None, float, float, float, float]:
-    return (
-        choice("rounding", rounding, ("stochastic", "nearest")) == 0,
-        device,
-        nonnegative("lr", lr),
-        nonnegative("eps", eps),
-        nonnegative("weight_decay", weight_decay),
-        nonnegative("grad_scale", grad_scale),
-    )
+def _shared_options(lr: float, weight_decay: float, eps: float) -> tuple[float, float, float]:
+    return nonnegative("lr", lr), nonnegative("weight_decay", weight_decay), nonnegative("eps", eps)
+
+
+def _rounding_and_scale(rounding: str, grad_scale: float, maximize: bool) -> tuple[bool, float]:
+    stochastic = choice("rounding", rounding, ("stochastic", "nearest")) == 0
+    scale = nonnegative("grad_scale", grad_scale)
+    return stochastic, -scale if maximize else scale
 
 
 def adam_step(
@@ -54,10 +51,13 @@ def adam_step(
     array that starts as zeros, instead gives a bfloat16 `param` the trajectory of a float32 one.
     `max_exp_avg_sq` turns on AMSGrad. A call that is refused has written nothing.
     """
-    adam = *decay_rates(betas), decoupled_weight_decay, bias_correction
-    arrays = param, grad, exp_avg, exp_avg_sq, max_exp_avg_sq, remainder
-    common = _common(rounding, device, lr, eps, weight_decay, grad_scale)
-    _core.step(*arrays, step, seed, *common, maximize, *adam)
+    flags = bool(decoupled_weight_decay), bool(bias_correction)
+    options = _shared_options(lr, weight_decay, eps) + decay_rates(betas) + flags
+    state = exp_avg, exp_avg_sq, max_exp_avg_sq
+    stochastic, scale = _rounding_and_scale(rounding, grad_scale, maximize)
+    _core.step(
+        "adam", options, param, grad, state, remainder, step, seed, stochastic, scale, device
+    )
 
 
 def adagrad_step(
@@ -79,7 +79,9 @@ def adagrad_step(
     device: str | None = None,
 ) -> None:
     """Take one step of `torch.optim.Adagrad`'s formulas. The rest is as for `adam_step`."""
-    arrays = param, grad, None, state_sum, None, remainder
-    common = _common(rounding, device, lr, eps, weight_decay, grad_scale)
-    no_adam, decay = (0.0, 0.0, False, False), nonnegative("lr_decay", lr_decay)
-    _core.step(*arrays, step, seed, *common, maximize, *no_adam, True, decay)
+    options = *_shared_options(lr, weight_decay, eps), nonnegative("lr_decay", lr_decay)
+    state = (state_sum,)
+    stochastic, scale = _rounding_and_scale(rounding, grad_scale, maximize)
+    _core.step(
+        "adagrad", options, param, grad, state, remainder, step, seed, stochastic, scale, device
+    )

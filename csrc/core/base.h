@@ -37,6 +37,20 @@
 #define HO_UNLIKELY(condition) (condition)
 #endif
 
+/* A function that a C++ template's arguments may call. */
+#if defined(__cplusplus)
+#define HO_CONSTEXPR HO_INLINE constexpr
+#else
+#define HO_CONSTEXPR HO_INLINE
+#endif
+
+/* After a switch that has returned for every value that its callers may pass. */
+#if defined(__CUDA_ARCH__)
+#define HO_UNREACHABLE() __builtin_unreachable()
+#else
+#define HO_UNREACHABLE() __builtin_trap()
+#endif
+
 /* A hint to fetch the memory some bytes past a pointer, which need not exist. */
 #define HO_PREFETCH(pointer, bytes)                                                                \
     __builtin_prefetch((const void *)((uintptr_t)(pointer) + (uintptr_t)(bytes)))

@@ -1,4 +1,4 @@
-/* halfops.cast: conversion between floating-point formats in every rounding mode. The formulas need
+/* Conversion between floating-point formats in every rounding mode. The formulas need
  * a lane vocabulary; the types do not. */
 #ifndef HALFOPS_CORE_CAST_H
 #define HALFOPS_CORE_CAST_H
@@ -12,6 +12,9 @@ typedef struct {
     ho_format from, to;
     ho_rounding rounding;
     bool flush; /* Subnormal inputs and results become zeros of their sign. */
+    /* The CPU's kernel returns the exceptions that NumPy's casts to float16 raise: overflow, and
+     * underflow when a value under the smallest normal one is changed. For HO_NEAREST alone. */
+    bool reports;
     ho_random_key key;
 } ho_cast;
 
@@ -20,9 +23,8 @@ typedef struct {
 
 /* The float32 subnormals that a float64 becomes are normal where they came from. */
 HO_INLINE vf vf_flush_subnormal(ho_format format, vf x) {
-    const float smallest = format == HO_F16 ? 0x1p-14f : format == HO_F64 ? 0 : 0x1p-126f;
     const vf zero = vf_from_bits(vu_and(vf_bits(x), vu_set(0x80000000)));
-    return vf_select(vf_lt(vf_abs(x), vf_set(smallest)), zero, x);
+    return vf_select(vf_lt(vf_abs(x), vf_set(ho_smallest_normal(format))), zero, x);
 }
 
 /* The increment of vf_round_by for a mode other than HO_NEAREST. */
@@ -31,15 +33,20 @@ HO_INLINE vu vf_cast_increment(ho_cast cast, vf x, vu index) {
     switch (cast.rounding) {
     case HO_UP: return vu_xor(if_negative, vu_set(0xffff));
     case HO_DOWN: return if_negative;
-    case HO_STOCHASTIC: return vu_first_draw(vu_random(cast.key, index));
-    default: return vu_set(0);
+    case HO_STOCHASTIC: return vu_draw(vu_random(cast.key, index), HO_FIRST_DRAW);
+    case HO_NEAREST:
+    case HO_TOWARD_ZERO: break;
     }
+    return vu_set(0);
 }
 
 /* Casts values that are held in float32. The result is for vf_store_rounded. */
 HO_INLINE vf vf_cast(ho_cast cast, vf x, vu index) {
     if (cast.flush) {
         x = vf_flush_subnormal(cast.from, x);
+    }
+    if (cast.to == HO_F64) {
+        return x;
     }
     if (cast.rounding == HO_NEAREST) {
         /* The store rounds to float16, but whether to flush depends on the rounded value. */

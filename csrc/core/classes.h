@@ -12,8 +12,7 @@ typedef struct {
 } ho_bit_range;
 
 HO_INLINE ho_bit_range ho_class_range(ho_class which, ho_format format) {
-    const uint32_t infinity = format == HO_BF16 ? 0x7f80 : format == HO_F16 ? 0x7c00 : 0x7f800000;
-    const uint32_t largest = format == HO_F32 ? 0x7fffffff : 0x7fff;
+    const uint32_t infinity = ho_infinity_bits(format), largest = ho_sign_bit(format) - 1;
     ho_bit_range range = {0, infinity};
     if (which != HO_IS_FINITE) {
         range.first = which == HO_IS_INF ? infinity : infinity + 1;

@@ -1,23 +1,82 @@
-/* Element formats, and conversions of one value between them. Narrowing rounds once, to nearest
- * even, keeps subnormals and keeps NaN. The bfloat16 conversions use integer arithmetic alone, so
- * they depend on no floating-point mode and raise no exception. */
+/* The table of element formats, and conversions of one value between them. Narrowing rounds once,
+ * to nearest even, keeps subnormals and keeps NaN. The bfloat16 conversions use integer arithmetic
+ * alone, so they depend on no floating-point mode and raise no exception. */
 #ifndef HALFOPS_CORE_FORMATS_H
 #define HALFOPS_CORE_FORMATS_H
 
 #include "core/base.h"
 
-/* The first HO_INPUT_FORMATS formats are those that kernels compute on. */
-typedef enum { HO_BF16, HO_F16, HO_F32, HO_F64, HO_BOOL, HO_I16, HO_I64, HO_ABSENT } ho_format;
-enum { HO_INPUT_FORMATS = 3 };
+/* How a format codes infinity and NaN. IEEE 754 gives them the largest exponent. */
+typedef enum { HO_NO_SPECIALS, HO_IEEE_SPECIALS } ho_specials;
 
-HO_INLINE int ho_format_size(ho_format format) {
-    switch (format) {
-    case HO_BOOL: return 1;
-    case HO_F32: return 4;
-    case HO_F64:
-    case HO_I64: return 8;
-    default: return 2;
+/* X(with, NAME, name, bits, exponent bits, fraction bits, bias, specials, DLPack's type code).
+ * `with` is handed through. Kernels compute on the wide formats, and only move or convert the
+ * others. */
+#define HO_WIDE_FORMATS(X, with)                                                                   \
+    X(with, BF16, "bfloat16", 16, 8, 7, 127, HO_IEEE_SPECIALS, 4)                                  \
+    X(with, F16, "float16", 16, 5, 10, 15, HO_IEEE_SPECIALS, 2)                                    \
+    X(with, F32, "float32", 32, 8, 23, 127, HO_IEEE_SPECIALS, 2)
+#define HO_OTHER_FORMATS(X, with)                                                                  \
+    X(with, F64, "float64", 64, 11, 52, 1023, HO_IEEE_SPECIALS, 2)                                 \
+    X(with, BOOL, "bool", 8, 0, 0, 0, HO_NO_SPECIALS, 6)                                           \
+    X(with, I16, "int16", 16, 0, 0, 0, HO_NO_SPECIALS, 0)                                          \
+    X(with, I64, "int64", 64, 0, 0, 0, HO_NO_SPECIALS, 0)
+#define HO_FORMATS(X, with) HO_WIDE_FORMATS(X, with) HO_OTHER_FORMATS(X, with)
+
+#define HO_FORMAT_CONSTANT(with, NAME, ...) HO_##NAME,
+typedef enum { HO_FORMATS(HO_FORMAT_CONSTANT, ) HO_ABSENT } ho_format;
+
+/* Sets of formats, with a bit for each. The wide ones have the lowest numbers. */
+#define HO_FORMAT_BIT(with, NAME, name, bits, exponent, ...) | ((exponent) > 0) << HO_##NAME
+enum {
+    HO_WIDE_SET = 0 HO_WIDE_FORMATS(HO_FORMAT_BIT, ),
+    HO_FLOAT_SET = 0 HO_FORMATS(HO_FORMAT_BIT, )
+};
+#define HO_FORMAT_ONE(...) +1 // NOLINT(bugprone-macro-parentheses)
+enum { HO_WIDE_COUNT = 0 HO_WIDE_FORMATS(HO_FORMAT_ONE, ) };
+
+/* The last case of a switch that has one for each wide format. */
+#define HO_FORMAT_CASE(with, NAME, ...) case HO_##NAME:
+#define HO_NOT_WIDE HO_OTHER_FORMATS(HO_FORMAT_CASE, ) case HO_ABSENT
+
+/* The initializer of an array of the functions prefix_BF16, prefix_F16 and so on. */
+#define HO_FORMAT_SUFFIX(prefix, NAME, ...) prefix##_##NAME,
+#define HO_BY_WIDE_FORMAT(prefix) {HO_WIDE_FORMATS(HO_FORMAT_SUFFIX, prefix)}
+
+typedef struct {
+    const char *name;
+    int bits, exponent, fraction, bias;
+    ho_specials specials;
+    int dlpack_code;
+} ho_format_info;
+
+#define HO_FORMAT_INFO(with, NAME, ...)                                                            \
+    case HO_##NAME: {                                                                              \
+        const ho_format_info row = {__VA_ARGS__};                                                  \
+        return row;                                                                                \
     }
+HO_CONSTEXPR ho_format_info ho_info(ho_format format) {
+    switch (format) {
+        HO_FORMATS(HO_FORMAT_INFO, )
+    case HO_ABSENT: break;
+    }
+    const ho_format_info none = {"", 0, 0, 0, 0, HO_NO_SPECIALS, -1};
+    return none;
+}
+
+/* In bytes; 0 for HO_ABSENT. */
+HO_CONSTEXPR int ho_format_size(ho_format format) { return (ho_info(format).bits + 7) >> 3; }
+
+/* These two are for floating-point formats of up to 32 bits. */
+HO_CONSTEXPR uint32_t ho_sign_bit(ho_format format) {
+    return (uint32_t)1 << (ho_info(format).exponent + ho_info(format).fraction);
+}
+HO_CONSTEXPR uint32_t ho_infinity_bits(ho_format format) {
+    switch (ho_info(format).specials) {
+    case HO_IEEE_SPECIALS: return ho_sign_bit(format) - ((uint32_t)1 << ho_info(format).fraction);
+    case HO_NO_SPECIALS: break;
+    }
+    return 0;
 }
 
 HO_INLINE uint32_t ho_f32_bits(float value) {
@@ -122,29 +181,51 @@ HO_INLINE uint16_t ho_f16_from_f64(double value) {
     return ho_f16_from_f32(ho_f32_round_to_odd(value));
 }
 
-/* One element of an input format. */
-HO_INLINE float ho_load_as_f32(ho_format format, const void *from) {
-    if (format == HO_F32) {
-        float value;
-        HO_COPY_ELEMENT(float, &value, from);
-        return value;
-    }
-    uint16_t bits;
-    HO_COPY_ELEMENT(uint16_t, &bits, from);
-    return format == HO_BF16 ? ho_bf16_to_f32(bits) : ho_f16_to_f32(bits);
+/* A floating-point format's smallest normal value; 0 if that is beneath float32's. */
+HO_INLINE float ho_smallest_normal(ho_format format) {
+    return ho_f32_from_bits((uint32_t)ho_max(128 - ho_info(format).bias, 0) << 23);
 }
 
-/* One element of any floating-point format. */
-HO_INLINE void ho_store_f64_as(ho_format format, void *to, double value) {
-    if (format == HO_F32) {
-        const float narrow = (float)value;
-        HO_COPY_ELEMENT(float, to, &narrow);
-    } else if (format == HO_F64) {
-        HO_COPY_ELEMENT(double, to, &value);
-    } else {
-        const uint16_t bits = format == HO_BF16 ? ho_bf16_from_f64(value) : ho_f16_from_f64(value);
-        HO_COPY_ELEMENT(uint16_t, to, &bits);
+HO_INLINE uint16_t ho_load_half(const void *from) {
+    uint16_t bits;
+    HO_COPY_ELEMENT(uint16_t, &bits, from);
+    return bits;
+}
+
+HO_INLINE void ho_store_half(void *to, uint16_t bits) { HO_COPY_ELEMENT(uint16_t, to, &bits); }
+
+/* One element of a wide format. */
+HO_INLINE float ho_load_as_f32(ho_format format, const void *from) {
+    float value;
+    switch (format) {
+    case HO_BF16: return ho_bf16_to_f32(ho_load_half(from));
+    case HO_F16: return ho_f16_to_f32(ho_load_half(from));
+    case HO_F32:
+        HO_COPY_ELEMENT(float, &value, from);
+        return value;
+    HO_NOT_WIDE:
+        break;
     }
+    HO_UNREACHABLE();
+}
+
+/* One element of a wide format, or of float64. */
+HO_INLINE void ho_store_f64_as(ho_format format, void *to, double value) {
+    if (format == HO_F64) {
+        HO_COPY_ELEMENT(double, to, &value);
+        return;
+    }
+    const float narrow = (float)value;
+    switch (format) {
+    case HO_BF16: ho_store_half(to, ho_bf16_from_f64(value)); return;
+    case HO_F16: ho_store_half(to, ho_f16_from_f64(value)); return;
+    case HO_F32:
+        HO_COPY_ELEMENT(float, to, &narrow);
+        return;
+    HO_NOT_WIDE:
+        break;
+    }
+    HO_UNREACHABLE();
 }
 
 #endif

@@ -8,6 +8,15 @@
 
 enum { HO_BLOCK_THREADS = 256, HO_WARP = 32, HO_VECTOR_BYTES = 16 };
 
+/* The elements in a pack of arrays of these formats: a vector of the widest, and at most 8. */
+HO_CONSTEXPR int ho_pack_length(const ho_format *formats, int count) {
+    int size = 2;
+    for (int k = 0; k < count; k++) {
+        size = ho_format_size(formats[k]) > size ? ho_format_size(formats[k]) : size;
+    }
+    return HO_VECTOR_BYTES / size;
+}
+
 /* Reductions. X(accumulation, format), for each of which there are three kernels. */
 #define HO_EACH_ACCUMULATION(X, format)                                                            \
     X(SUM, format)                                                                                 \

@@ -35,6 +35,8 @@ enum { HO_RANDOM_GROUP_BITS = 5, HO_RANDOM_GROUP = 1 << HO_RANDOM_GROUP_BITS };
 #define HO_DRAW_MULTIPLIER 0x93d765ddu
 #define HO_ELEMENT_MULTIPLIER (HO_DRAW_MULTIPLIER * HO_DRAW_MULTIPLIER * HO_DRAW_MULTIPLIER)
 
+typedef enum { HO_FIRST_DRAW, HO_SECOND_DRAW, HO_THIRD_DRAW } ho_draw;
+
 #if defined(HO_LANES)
 /* 32 bits for each index. The last two multipliers are those of MurmurHash3's last stage. */
 HO_INLINE vu vu_random(ho_random_key key, vu index) {
@@ -64,13 +66,10 @@ HO_INLINE vu vu_random_state(ho_random_key key, vu index) {
     return vu_mul(vu_group_seed(key, index), vu_group_jump(index));
 }
 
-/* The 16-bit draws of a state. */
-HO_INLINE vu vu_first_draw(vu state) { return vu_shr(state, 16); }
-HO_INLINE vu vu_second_draw(vu state) {
-    return vu_first_draw(vu_mul(state, vu_set(HO_DRAW_MULTIPLIER)));
-}
-HO_INLINE vu vu_third_draw(vu state) {
-    return vu_first_draw(vu_mul(state, vu_set(HO_DRAW_MULTIPLIER * HO_DRAW_MULTIPLIER)));
+/* A 16-bit draw of a state. */
+HO_INLINE vu vu_draw(vu state, ho_draw which) {
+    const uint32_t factor = HO_DRAW_MULTIPLIER * (which == HO_THIRD_DRAW ? HO_DRAW_MULTIPLIER : 1);
+    return vu_shr(which == HO_FIRST_DRAW ? state : vu_mul(state, vu_set(factor)), 16);
 }
 #endif
 

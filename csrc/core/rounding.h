@@ -1,4 +1,4 @@
-/* Loading lanes of any input format as float32, and rounding them back. Needs a lane vocabulary. */
+/* Loading lanes of any wide format as float32, and rounding them back. Needs a lane vocabulary. */
 #ifndef HALFOPS_CORE_ROUNDING_H
 #define HALFOPS_CORE_ROUNDING_H
 
@@ -6,10 +6,14 @@
 
 HO_INLINE vf vf_load_as(ho_format format, const void *from) {
     switch (format) {
+    case HO_BF16: return vf_from_bits(vu_load_high(from));
     case HO_F16: return vf_load_f16(from);
-    case HO_F32: return vf_load(from);
-    default: return vf_from_bits(vu_load_high(from));
+    case HO_F32:
+        return vf_load(from);
+    HO_NOT_WIDE:
+        break;
     }
+    HO_UNREACHABLE();
 }
 
 /* Adds an increment under 2^16 to the bits of x: the high halves are then x rounded to bfloat16.
@@ -34,23 +38,18 @@ HO_INLINE vu vf_nearest_bf16(vf x) {
 #endif
 }
 
-/* Rounds to nearest even. */
-HO_INLINE void vf_store_as(ho_format format, void *to, vf x) {
-    switch (format) {
-    case HO_BF16: vu_store_high(to, vf_nearest_bf16(x)); break;
-    case HO_F16: vf_store_f16(to, x); break;
-    default: vf_store(to, x);
-    }
-}
-
-/* Stores what vf_round_nearest or vf_round_by gave. Of any other 16-bit format, such as a
- * remainder's int16, it stores the high halves. */
+/* Stores what vf_round_nearest or vf_round_by gave. */
 HO_INLINE void vf_store_rounded(ho_format format, void *to, vf x) {
     switch (format) {
-    case HO_F16: vf_store_f16(to, x); break;
-    case HO_F32: vf_store(to, x); break;
-    default: vu_store_high(to, vf_bits(x));
+    case HO_BF16: vu_store_high(to, vf_bits(x)); return;
+    case HO_F16: vf_store_f16(to, x); return;
+    case HO_F32:
+        vf_store(to, x);
+        return;
+    HO_NOT_WIDE:
+        break;
     }
+    HO_UNREACHABLE();
 }
 
 /* The spacing of float16 at a magnitude under 2^16. */
@@ -88,12 +87,30 @@ HO_INLINE vf vf_round_by(ho_format format, vf x, vu increment) {
     switch (format) {
     case HO_BF16: return vf_from_bits(vf_carry_to_bf16(x, increment));
     case HO_F16: return vf_carry_to_f16(x, increment);
-    default: return x;
+    case HO_F32:
+        return x;
+    HO_NOT_WIDE:
+        break;
     }
+    HO_UNREACHABLE();
 }
 
+/* The store rounds to float16 by itself. */
 HO_INLINE vf vf_round_nearest(ho_format format, vf x) {
-    return format == HO_BF16 ? vf_from_bits(vf_nearest_bf16(x)) : x;
+    switch (format) {
+    case HO_BF16: return vf_from_bits(vf_nearest_bf16(x));
+    case HO_F16:
+    case HO_F32:
+        return x;
+    HO_NOT_WIDE:
+        break;
+    }
+    HO_UNREACHABLE();
+}
+
+/* Rounds to nearest even. */
+HO_INLINE void vf_store_as(ho_format format, void *to, vf x) {
+    vf_store_rounded(format, to, vf_round_nearest(format, x));
 }
 
 #endif

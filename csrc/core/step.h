@@ -1,75 +1,83 @@
-/* One optimizer step on one element. Adagrad is Adam without a first moment, with both weights of
- * the second equal to 1 and no bias correction. The formula needs a lane vocabulary; the types do
- * not. */
+/* One optimizer step on one element, under any rule: how its arrays are stored and rounded, and how
+ * the parameter moves. The formulas need a lane vocabulary; the types do not. */
 #ifndef HALFOPS_CORE_STEP_H
 #define HALFOPS_CORE_STEP_H
 
 #include "core/formats.h"
-#include "core/random.h"
+#include "core/step_rules.h"
 
-/* The arrays of one parameter. */
-enum { HO_PARAM, HO_GRAD, HO_MOMENTUM, HO_SQUARES, HO_MAX_SQUARES, HO_REMAINDER, HO_SLOTS };
+/* The arrays of one parameter. Those from HO_STATE on are the rule's. */
+enum { HO_PARAM, HO_GRAD, HO_STATE, HO_REMAINDER = HO_STATE + HO_STATE_SLOTS, HO_SLOTS };
 
 /* The slots that a step writes, as bits. */
 enum {
-    HO_MOMENT_SLOTS = 1 << HO_MOMENTUM | 1 << HO_SQUARES | 1 << HO_MAX_SQUARES,
-    HO_PARAM_SLOTS = 1 << HO_PARAM | 1 << HO_REMAINDER,
-    HO_STEP_WRITES = HO_MOMENT_SLOTS | HO_PARAM_SLOTS
+    HO_RULE_WRITES = ((1 << HO_STATE_SLOTS) - 1) << HO_STATE,
+    HO_PARAM_WRITES = 1 << HO_PARAM | 1 << HO_REMAINDER,
+    HO_STEP_WRITES = HO_RULE_WRITES | HO_PARAM_WRITES
 };
 
 /* What decides the shape of the code. Kernels pass constants for the common cases. */
 typedef struct {
-    ho_format formats[HO_SLOTS]; /* HO_ABSENT for an array that is not given */
+    ho_step_rule rule;
     bool stochastic;             /* false also when nothing is rounded to 16 bits */
+    ho_format formats[HO_SLOTS]; /* HO_ABSENT for an array that is not given */
 } ho_step_form;
 
 /* The forms that get code of their own, on the CPU and the GPU. Any other is correct but slower.
- * X(name, param, grad, momentum, squares, remainder, stochastic). */
+ * X(name, rule, stochastic, the format of each slot). */
 #define HO_COMMON_STEPS(X)                                                                         \
-    X(adam_bf16, HO_BF16, HO_BF16, HO_BF16, HO_BF16, HO_ABSENT, true)                              \
-    X(adam_mixed, HO_BF16, HO_BF16, HO_F32, HO_F32, HO_ABSENT, true)                               \
-    X(adam_remainder, HO_BF16, HO_BF16, HO_F32, HO_F32, HO_I16, false)                             \
-    X(adam_f32, HO_F32, HO_F32, HO_F32, HO_F32, HO_ABSENT, false)                                  \
-    X(adam_f16, HO_F16, HO_F16, HO_F32, HO_F32, HO_ABSENT, true)                                   \
-    X(adagrad_bf16, HO_BF16, HO_BF16, HO_ABSENT, HO_BF16, HO_ABSENT, true)                         \
-    X(adagrad_f32, HO_F32, HO_F32, HO_ABSENT, HO_F32, HO_ABSENT, false)                            \
-    X(adagrad_mixed, HO_BF16, HO_BF16, HO_ABSENT, HO_F32, HO_ABSENT, true)
-
-HO_INLINE ho_step_form ho_common_step(ho_format param, ho_format grad, ho_format momentum,
-                                      ho_format squares, ho_format remainder, bool stochastic) {
-    const ho_step_form form = {{param, grad, momentum, squares, HO_ABSENT, remainder}, stochastic};
-    return form;
-}
+    X(adam_bf16, HO_ADAM, true, HO_BF16, HO_BF16, HO_BF16, HO_BF16, HO_ABSENT, HO_ABSENT)          \
+    X(adam_mixed, HO_ADAM, true, HO_BF16, HO_BF16, HO_F32, HO_F32, HO_ABSENT, HO_ABSENT)           \
+    X(adam_remainder, HO_ADAM, false, HO_BF16, HO_BF16, HO_F32, HO_F32, HO_ABSENT, HO_I16)         \
+    X(adam_f32, HO_ADAM, false, HO_F32, HO_F32, HO_F32, HO_F32, HO_ABSENT, HO_ABSENT)              \
+    X(adam_f16, HO_ADAM, true, HO_F16, HO_F16, HO_F32, HO_F32, HO_ABSENT, HO_ABSENT)               \
+    X(adagrad_bf16, HO_ADAGRAD, true, HO_BF16, HO_BF16, HO_BF16, HO_ABSENT, HO_ABSENT, HO_ABSENT)  \
+    X(adagrad_f32, HO_ADAGRAD, false, HO_F32, HO_F32, HO_F32, HO_ABSENT, HO_ABSENT, HO_ABSENT)     \
+    X(adagrad_mixed, HO_ADAGRAD, true, HO_BF16, HO_BF16, HO_F32, HO_ABSENT, HO_ABSENT, HO_ABSENT)
+/* The initializer of a row's form. */
+#define HO_STEP_FORM(rule, stochastic, ...)                                                        \
+    {                                                                                              \
+        rule, stochastic, { __VA_ARGS__ }                                                          \
+    }
 
 HO_INLINE bool ho_same_step_form(ho_step_form a, ho_step_form b) {
-    bool same = a.stochastic == b.stochastic;
+    bool same = a.rule == b.rule && a.stochastic == b.stochastic;
     for (int slot = 0; slot < HO_SLOTS; slot++) {
         same = same && a.formats[slot] == b.formats[slot];
     }
     return same;
 }
 
-/* Each is computed in double and rounded once. */
-typedef struct {
-    float grad_scale;  /* negative to maximize */
-    float grad_decay;  /* weight decay that is added to the gradient */
-    float param_scale; /* decoupled weight decay: 1 - lr * weight_decay */
-    float momentum_keep, momentum_gain, squares_keep, squares_gain;
-    float root_scale; /* 1 / sqrt(1 - beta2^step) */
-    float eps;
-    float step_size; /* -lr / (1 - beta1^step) */
-    ho_random_key key;
-} ho_step_scalars;
-
 #if defined(HO_LANES)
 #include "core/rounding.h"
 
-/* The float32 weight that a bfloat16 one and its remainder, in the high halves, stand for. A weight
- * that was overwritten with zero or infinity may not fit its old remainder, and then stands alone.
- */
-HO_INLINE vf vf_join_master(vf weight, vf remainder) {
-    const vf master = vf_from_bits(vu_add(vf_bits(weight), vu_shr_signed(vf_bits(remainder), 16)));
-    return vf_select(vf_isnan(master), weight, master);
+/* The format as which a slot's lanes are loaded and stored. A remainder's bits ride in the high
+ * halves, like those of bfloat16. */
+HO_INLINE ho_format ho_slot_lanes(ho_step_form form, int slot) {
+    return slot == HO_REMAINDER ? HO_BF16 : form.formats[slot];
+}
+
+/* Load and store the HO_LANES elements from `element` of contiguous arrays. */
+HO_INLINE void vf_load_slots(ho_step_form form, unsigned slots, char *const data[HO_SLOTS],
+                             int64_t element, vf x[HO_SLOTS]) {
+    HO_UNROLL
+    for (int slot = 0; slot < HO_SLOTS; slot++) {
+        const ho_format format = ho_slot_lanes(form, slot);
+        const bool wanted = form.formats[slot] != HO_ABSENT && (slots >> slot & 1);
+        x[slot] =
+            wanted ? vf_load_as(format, data[slot] + element * ho_format_size(format)) : vf_set(0);
+    }
+}
+
+HO_INLINE void vf_store_slots(ho_step_form form, unsigned slots, char *const data[HO_SLOTS],
+                              int64_t element, const vf x[HO_SLOTS]) {
+    HO_UNROLL
+    for (int slot = 0; slot < HO_SLOTS; slot++) {
+        const ho_format format = ho_slot_lanes(form, slot);
+        if (form.formats[slot] != HO_ABSENT && (slots >> slot & 1)) {
+            vf_store_rounded(format, data[slot] + element * ho_format_size(format), x[slot]);
+        }
+    }
 }
 
 HO_INLINE bool ho_all_bf16(ho_step_form form) {
@@ -81,7 +89,7 @@ HO_INLINE bool ho_all_bf16(ho_step_form form) {
     return all;
 }
 
-HO_INLINE vf vf_round_state(ho_step_form form, int slot, vf x, vu draw) {
+HO_INLINE vf vf_round_slot(ho_step_form form, int slot, vf x, vu draw) {
 #if !defined(__CUDA_ARCH__)
     /* A CPU gives a NaN the payload of an operand, or none. So here its low half is zero, and no
      * draw can carry out of that. */
@@ -93,47 +101,55 @@ HO_INLINE vf vf_round_state(ho_step_form form, int slot, vf x, vu draw) {
                            : vf_round_nearest(form.formats[slot], x);
 }
 
+/* The float32 weight. With a remainder, that is what the two stand for together; but a weight that
+ * was overwritten with zero or infinity may not fit its old remainder, and then stands alone. */
 HO_INLINE vf vf_master(ho_step_form form, const vf x[HO_SLOTS]) {
-    return form.formats[HO_REMAINDER] == HO_ABSENT ? x[HO_PARAM]
-                                                   : vf_join_master(x[HO_PARAM], x[HO_REMAINDER]);
+    if (form.formats[HO_REMAINDER] == HO_ABSENT) {
+        return x[HO_PARAM];
+    }
+    const vu joined = vu_add(vf_bits(x[HO_PARAM]), vu_shr_signed(vf_bits(x[HO_REMAINDER]), 16));
+    return vf_select(vf_isnan(vf_from_bits(joined)), x[HO_PARAM], vf_from_bits(joined));
 }
 
-/* The first moment and the square root of the second, before they are rounded. */
-typedef struct {
-    vf first, root;
-} vf_moments;
+HO_INLINE void vf_round_state(ho_step_form form, const ho_state_slot slots[HO_STATE_SLOTS],
+                              vf x[HO_SLOTS], vu random) {
+    HO_UNROLL
+    for (int i = 0; i < HO_STATE_SLOTS; i++) {
+        if (slots[i].name && form.formats[HO_STATE + i] != HO_ABSENT) {
+            x[HO_STATE + i] =
+                vf_round_slot(form, HO_STATE + i, x[HO_STATE + i], vu_draw(random, slots[i].draw));
+        }
+    }
+}
 
-/* A step has three stages: the moments, the direction and the parameter. x holds what vf_load_as
- * gives for each slot, and receives what vf_store_rounded takes. `random` is a random state. */
-HO_INLINE vf_moments vf_step_moments(ho_step_form form, ho_step_scalars s, vf x[HO_SLOTS],
+#define HO_APPLY_RULE(NAME, name, ...)                                                             \
+    case HO_##NAME: {                                                                              \
+        const ho_state_slot slots[HO_STATE_SLOTS] = {__VA_ARGS__};                                 \
+        const vf_direction direction = vf_##name(s.own, present, grad, x + HO_STATE);              \
+        vf_round_state(form, slots, x, random);                                                    \
+        return direction;                                                                          \
+    }
+
+/* A step has three stages: the state, the division and the parameter. x holds what vf_load_slots
+ * gives, and receives what vf_store_slots takes. `random` is a random state. */
+HO_INLINE vf_direction vf_step_state(ho_step_form form, ho_step_scalars s, vf x[HO_SLOTS],
                                      vu random) {
     vf grad = vf_mul(x[HO_GRAD], vf_set(s.grad_scale));
     /* Comparing the bits keeps this test off the vector units. */
     if (ho_f32_bits(s.grad_decay) << 1 != 0) {
         grad = vf_fma(vf_master(form, x), vf_set(s.grad_decay), grad);
     }
-
-    vf first = grad;
-    if (form.formats[HO_MOMENTUM] != HO_ABSENT) {
-        first =
-            vf_fma(grad, vf_set(s.momentum_gain), vf_mul(x[HO_MOMENTUM], vf_set(s.momentum_keep)));
-        x[HO_MOMENTUM] = vf_round_state(form, HO_MOMENTUM, first, vu_second_draw(random));
+    unsigned present = 0;
+    HO_UNROLL
+    for (int i = 0; i < HO_STATE_SLOTS; i++) {
+        present |= (unsigned)(form.formats[HO_STATE + i] != HO_ABSENT) << i;
     }
-    vf squares = vf_fma(vf_mul(grad, vf_set(s.squares_gain)), grad,
-                        vf_mul(x[HO_SQUARES], vf_set(s.squares_keep)));
-    x[HO_SQUARES] = vf_round_state(form, HO_SQUARES, squares, vu_third_draw(random));
-    if (form.formats[HO_MAX_SQUARES] != HO_ABSENT) {
-        /* The same draw as above keeps the stored maximum from falling below the stored moment. */
-        squares = vf_select(vf_isnan(squares), squares, vf_max(squares, x[HO_MAX_SQUARES]));
-        x[HO_MAX_SQUARES] = vf_round_state(form, HO_MAX_SQUARES, squares, vu_third_draw(random));
-    }
-
-    const vf_moments moments = {first, vf_sqrt(squares)};
-    return moments;
+    switch (form.rule) { HO_STEP_RULES(HO_APPLY_RULE) }
+    HO_UNREACHABLE();
 }
 
-HO_INLINE vf vf_step_direction(ho_step_scalars s, vf_moments moments) {
-    return vf_div(moments.first, vf_fma(moments.root, vf_set(s.root_scale), vf_set(s.eps)));
+HO_INLINE vf vf_step_divide(vf_direction direction) {
+    return vf_div(direction.dividend, direction.divisor);
 }
 
 HO_INLINE void vf_step_param(ho_step_form form, ho_step_scalars s, vf x[HO_SLOTS], vu random,
@@ -145,35 +161,12 @@ HO_INLINE void vf_step_param(ho_step_form form, ho_step_scalars s, vf x[HO_SLOTS
         x[HO_PARAM] = vf_from_bits(vu_add(master, vu_set(0x8000)));
         x[HO_REMAINDER] = vf_from_bits(vu_shl(master, 16));
     } else {
-        x[HO_PARAM] = vf_round_state(form, HO_PARAM, param, vu_first_draw(random));
+        x[HO_PARAM] = vf_round_slot(form, HO_PARAM, param, vu_draw(random, HO_FIRST_DRAW));
     }
 }
 
 HO_INLINE void vf_step(ho_step_form form, ho_step_scalars s, vf x[HO_SLOTS], vu random) {
-    vf_step_param(form, s, x, random, vf_step_direction(s, vf_step_moments(form, s, x, random)));
-}
-
-/* Load and store the HO_LANES elements from `element` of contiguous arrays. */
-HO_INLINE void vf_load_slots(ho_step_form form, unsigned slots, char *const data[HO_SLOTS],
-                             int64_t element, vf x[HO_SLOTS]) {
-    HO_UNROLL
-    for (int slot = 0; slot < HO_SLOTS; slot++) {
-        const ho_format format = form.formats[slot];
-        const bool wanted = format != HO_ABSENT && (slots >> slot & 1);
-        x[slot] =
-            wanted ? vf_load_as(format, data[slot] + element * ho_format_size(format)) : vf_set(0);
-    }
-}
-
-HO_INLINE void vf_store_slots(ho_step_form form, unsigned slots, char *const data[HO_SLOTS],
-                              int64_t element, const vf x[HO_SLOTS]) {
-    HO_UNROLL
-    for (int slot = 0; slot < HO_SLOTS; slot++) {
-        const ho_format format = form.formats[slot];
-        if (format != HO_ABSENT && (slots >> slot & 1)) {
-            vf_store_rounded(format, data[slot] + element * ho_format_size(format), x[slot]);
-        }
-    }
+    vf_step_param(form, s, x, random, vf_step_divide(vf_step_state(form, s, x, random)));
 }
 #endif
 

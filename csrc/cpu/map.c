@@ -23,8 +23,7 @@ static void logaddexp_block(const ho_map *map, const ho_block *block) {
         const int64_t count = ho_min(WIDENED, block->count - i);
         for (int k = 1; k <= 2; k++) {
             char *narrow = block->data[k] + i * ho_format_size(map->formats[k]);
-            cpu->rounded_cast(&(ho_cast){.from = map->formats[k], .to = HO_F32},
-                              &(ho_block){.data = {(char *)wide[k - 1], narrow}, .count = count});
+            ho_convert(HO_F32, wide[k - 1], map->formats[k], narrow, count);
         }
         kernel(wide[0], wide[1], block->data[0] + i * sizeof(float), count);
     }
@@ -37,13 +36,14 @@ static void map_block(const ho_block *block, const void *context) {
         ho_cpu()->classify[map->formats[1]](block->data[1], block->data[0], block->count,
                                             map->which);
         break;
-    case HO_CAST: ho_cpu()->rounded_cast(&map->cast, block); break;
-    default: logaddexp_block(map, block);
+    case HO_CAST: ho_cpu()->cast(&map->cast, block); break;
+    case HO_LOGADDEXP:
+    case HO_LOGADDEXP2: logaddexp_block(map, block);
     }
 }
 
 typedef struct {
-    const ho_map *map;
+    ho_visitor visitor;
     int64_t task_size;
     ho_walk walk;
 } map_job;
@@ -51,22 +51,22 @@ typedef struct {
 static unsigned map_task(void *context, int64_t task) {
     const map_job *job = context;
     const int64_t end = ho_min((task + 1) * job->task_size, job->walk.count);
-    ho_walk_range(&job->walk, task * job->task_size, end, ~1u, 1, map_block, job->map);
+    ho_walk_range(&job->walk, task * job->task_size, end, &job->visitor);
     return 0;
 }
 
 bool ho_cpu_map(const ho_map *map, const ho_array arrays[HO_MAP_OPERANDS],
                 bool (*interrupted)(void)) {
     map_job job;
-    job.map = map;
     ho_walk_plan(&job.walk, arrays, HO_MAP_OPERANDS,
                  ho_map_is_random(map) ? HO_INDEXED : HO_ANY_ORDER);
     const double each = map->kind == HO_CLASSIFY ? 0.05 : map->kind == HO_CAST ? 0.15 : 1;
     const ho_array *out = &arrays[0];
-    job.walk.streamed =
+    const bool streamed =
         job.walk.dense == job.walk.present && !out->swapped && out->data != arrays[1].data &&
         ho_is_worth_streaming(out->data, job.walk.count * ho_format_size(out->format), each);
-    job.task_size = job.walk.streamed ? STREAMED_TASK : TASK;
+    job.visitor = (ho_visitor){map_block, map, .reads = ~1u, .writes = 1, .streamed = streamed};
+    job.task_size = streamed ? STREAMED_TASK : TASK;
     const ho_work work = {map_task, &job, ho_ceil_div(job.walk.count, job.task_size),
                           each * (double)job.walk.count, interrupted};
     return !(ho_parallel(&work) & HO_INTERRUPTED);

@@ -249,7 +249,7 @@ void ho_widen_matrices(float *to, ho_matrices from, const int64_t shape[3]) {
         for (int64_t row = 0; row < runs[1]; row++, to += runs[2]) {
             const char *x = ho_matrices_from(from, index, row, 0).data;
             if (from.column_stride == 2 && runs[2] >= MIN_VECTOR_RUN) {
-                ho_cpu()->astype_to[HO_F32](x, to, runs[2]);
+                ho_convert(HO_F32, to, HO_BF16, x, runs[2]);
             } else {
                 widen_row(to, x, from.column_stride, runs[2]);
             }

@@ -38,7 +38,6 @@ void ho_write_group(const ho_reduce_plan *plan, int64_t first, ho_partials *grou
 void ho_write_results(const ho_reduce_plan *plan, int64_t first, const ho_partial *partials,
                       int64_t count);
 
-typedef enum { HO_DONE, HO_NO_MEMORY, HO_STOPPED } ho_outcome;
 ho_outcome ho_cpu_reduce(const ho_reduce_plan *plan, bool (*interrupted)(void));
 
 #endif

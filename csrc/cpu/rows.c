@@ -2,6 +2,7 @@
 
 #include <stdlib.h>
 
+#include "plan/copy.h"
 #include "runtime/dispatch.h"
 #include "runtime/pool.h"
 

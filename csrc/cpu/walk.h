@@ -1,38 +1,18 @@
-/* An elementwise walk over several N-dimensional arrays, in the memory order of the first. */
+/* The elements of a walk, as blocks for a kernel. */
 #ifndef HALFOPS_CPU_WALK_H
 #define HALFOPS_CPU_WALK_H
 
 #include "kernels/block.h"
-#include "plan/array.h"
+#include "plan/walk.h"
 
-/* Points into itself: do not copy. */
+/* `reads`, `writes` and `streamed` have a bit for each operand. At most one is streamed: it is
+ * dense, and is written past the cache. */
 typedef struct {
-    ho_dims dims;
-    ho_array arrays[HO_SLOTS]; /* views with the shape of `dims` */
-    unsigned present;          /* a bit for each operand that is not HO_ABSENT */
-    unsigned dense;            /* a bit for each operand that is contiguous in the walk's order */
-    bool permuted;             /* The index is wanted, and differs from the position in the walk. */
-    bool streamed; /* The caller may set this: operand 0 is dense, and is written past the cache. */
-    int64_t count;
-} ho_walk;
+    void (*visit)(const ho_block *block, const void *context);
+    const void *context;
+    unsigned reads, writes, streamed;
+} ho_visitor;
 
-/* In memory order; the same, with blocks that carry each element's index in C order; in C order. */
-typedef enum { HO_ANY_ORDER, HO_INDEXED, HO_C_ORDER } ho_walk_order;
-
-/* The other arrays broadcast to the first, which is not empty. */
-void ho_walk_plan(ho_walk *walk, const ho_array *arrays, int operands, ho_walk_order order);
-
-/* The indices in C order of `count` elements from position `start`, for a permuted walk. */
-void ho_walk_indices(const ho_walk *walk, int64_t start, int64_t count, uint32_t *indices);
-
-/* Hands the elements from `start` to `end` to `visit` in contiguous blocks. `reads` and `writes`
- * have a bit for each operand. */
-void ho_walk_range(const ho_walk *walk, int64_t start, int64_t end, unsigned reads, unsigned writes,
-                   void (*visit)(const ho_block *block, const void *context), const void *context);
-
-/* The same without a plan, for HO_SLOTS arrays that are absent, or contiguous in C order and in
- * native byte order, with elements of at most 4 bytes. All are read. */
-void ho_walk_dense(const ho_array *arrays, int64_t start, int64_t end, unsigned writes,
-                   void (*visit)(const ho_block *block, const void *context), const void *context);
+void ho_walk_range(const ho_walk *walk, int64_t start, int64_t end, const ho_visitor *visitor);
 
 #endif

@@ -1,5 +1,6 @@
 #include "cpu/weighted_sum.h"
 
+#include "plan/copy.h"
 #include "runtime/dispatch.h"
 #include "runtime/pool.h"
 
@@ -19,25 +20,20 @@ static unsigned sum_task(void *context, int64_t task) {
     const ho_weighted_sum *sum = context;
     const int64_t start = task * BLOCK,
                   count = ho_min(BLOCK, ho_count(sum->out.ndim, sum->out.shape) - start);
-    const int64_t padded = ho_round_up(count, HO_BLOCK_GRAIN);
     double sums[BLOCK], stored[BLOCK];
     float wide[BLOCK];
     ho_dims dims;
-    memset(stored, 0, (size_t)padded * sizeof(float));
     for (int64_t k = 0; k < sum->count; k++) {
         const ho_array term = ho_flatten_term(sum, &sum->terms[k].array, &dims);
         const double weight = sum->terms[k].weight;
         ho_gather(stored, &term, start, count);
-        ho_cpu()->rounded_cast(
-            &(ho_cast){.from = term.format, .to = HO_F32},
-            &(ho_block){.data = {(char *)wide, (char *)stored}, .count = padded});
-        for (int64_t i = 0; i < padded; i++) {
+        ho_convert(HO_F32, wide, term.format, stored, count);
+        for (int64_t i = 0; i < count; i++) {
             sums[i] = k ? sums[i] + weight * wide[i] : weight * wide[i];
         }
     }
     const ho_array out = ho_flatten_term(sum, &sum->out, &dims);
-    ho_cpu()->rounded_cast(&(ho_cast){.from = HO_F64, .to = out.format},
-                           &(ho_block){.data = {(char *)stored, (char *)sums}, .count = padded});
+    ho_convert(out.format, stored, HO_F64, sums, count);
     ho_scatter(&out, start, stored, count);
     return 0;
 }

@@ -9,7 +9,7 @@
 #include "gpu/driver_api.h"
 #include "cpu/reduce.h"
 #include "cpu/rows.h"
-#include "cpu/step.h"
+#include "plan/step.h"
 #include "cpu/weighted_sum.h"
 
 #define HO_GPU_STREAM HO_CU_STREAM_LEGACY

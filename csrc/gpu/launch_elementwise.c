@@ -3,7 +3,7 @@
 
 #include <stdlib.h>
 
-#include "cpu/walk.h"
+#include "plan/walk.h"
 
 /* In each module the dense and the strided kernel for any formats come first. */
 enum { DENSE, STRIDED, FIRST_COMMON };
@@ -115,7 +115,7 @@ void ho_gpu_weighted_sum(ho_gpu_call *call, const ho_weighted_sum *sum) {
 }
 
 static int dense_step_kernel(ho_step_form form) {
-#define STEP_ROW(name, ...) ho_common_step(__VA_ARGS__),
+#define STEP_ROW(name, ...) HO_STEP_FORM(__VA_ARGS__),
     const ho_step_form common[] = {HO_COMMON_STEPS(STEP_ROW)};
     for (size_t i = 0; i < HO_COUNT_OF(common); i++) {
         if (ho_same_step_form(form, common[i])) {

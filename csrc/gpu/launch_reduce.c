@@ -2,7 +2,7 @@
 #include "gpu/device.h"
 
 enum {
-    PAIRS = HO_ACCUMULATIONS * HO_INPUT_FORMATS,
+    PAIRS = HO_ACCUMULATIONS * HO_WIDE_COUNT,
     ROWS = 0,
     COLUMNS = PAIRS,
     SHORT = 2 * PAIRS,

@@ -2,6 +2,7 @@
 
 #include <stdatomic.h>
 
+#include "plan/copy.h"
 #include "runtime/pool.h"
 
 enum { COPY_TASK = 1 << 16 };

@@ -2,7 +2,7 @@
  */
 #include "gpu/pipeline.h"
 
-#include "cpu/walk.h"
+#include "plan/walk.h"
 
 /* Pieces start at multiples of this many elements, which keeps them aligned to vectors. */
 enum { GRAIN = HO_RANDOM_GROUP };

@@ -2,8 +2,7 @@
  * table of them. The target defines HO_TARGET_TABLE and HO_TARGET_NAME. */
 #include "kernels/table.h"
 
-#include "kernels/astype.h"
-
+#include "kernels/cast.h"
 #include "kernels/classify.h"
 #include "kernels/fold.h"
 #include "kernels/gather.h"
@@ -11,24 +10,21 @@
 #include "kernels/ufunc/look_up.h"
 #include "kernels/ufunc/pairs.h"
 #include "kernels/products.h"
-#include "kernels/rounded_cast.h"
 #include "kernels/softmax.h"
 #include "kernels/step.h"
 #include "kernels/ufunc/totals.h"
 
 const ho_kernels HO_TARGET_TABLE = {
     .name = HO_TARGET_NAME,
-    .astype_from = {NULL, astype_from_f16, astype_from_f32, astype_from_f64},
-    .astype_to = {NULL, astype_to_f16, astype_to_f32, astype_to_f64},
     .gather = gather,
     .scatter = scatter,
 #if defined(HO_STREAMING_STORES)
     .stream = stream,
 #endif
-    .classify = {classify_bf16, classify_f16, classify_f32},
-    .logaddexp = {logaddexp_bf16, logaddexp_f16, logaddexp_f32},
-    .logaddexp2 = {logaddexp2_bf16, logaddexp2_f16, logaddexp2_f32},
-    .rounded_cast = cast_block,
+    .classify = HO_BY_WIDE_FORMAT(classify),
+    .logaddexp = HO_BY_WIDE_FORMAT(logaddexp),
+    .logaddexp2 = HO_BY_WIDE_FORMAT(logaddexp2),
+    .cast = cast_block,
     .softmax = {{softmax_bf16, softmax_f16, softmax_f32},
                 {log_softmax_bf16, log_softmax_f16, log_softmax_f32}},
     .step = step_block,

@@ -2,15 +2,12 @@
 #ifndef HALFOPS_KERNELS_BLOCK_H
 #define HALFOPS_KERNELS_BLOCK_H
 
-#include "core/cast.h"
 #include "core/reduction.h"
-#include "core/step.h"
 
 /* Contiguous elements of several operands, from an elementwise walk. */
-enum { HO_BLOCK_GRAIN = 32 };
 typedef struct {
-    char *data[HO_SLOTS];
-    int64_t count; /* a multiple of HO_BLOCK_GRAIN */
+    char *data[HO_MAX_OPERANDS];
+    int64_t count;
     /* Each element's index in C order: indices[i], or first_index + i if that is NULL. */
     const uint32_t *indices;
     uint32_t first_index;

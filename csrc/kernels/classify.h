@@ -32,22 +32,23 @@ HO_INLINE void classify_halves(ho_bit_range range, const char *x, uint8_t *out, 
     }
 }
 
-static void classify_bf16(const void *x, void *out, int64_t count, ho_class which) {
-    classify_halves(ho_class_range(which, HO_BF16), x, out, count);
-}
-
-static void classify_f16(const void *x, void *out, int64_t count, ho_class which) {
-    classify_halves(ho_class_range(which, HO_F16), x, out, count);
-}
-
 /* The compiler vectorises this one. */
-static void classify_f32(const void *x, void *out, int64_t count, ho_class which) {
-    const ho_bit_range range = ho_class_range(which, HO_F32);
+HO_INLINE void classify_words(ho_bit_range range, const char *x, uint8_t *out, int64_t count) {
     for (int64_t i = 0; i < count; i++) {
         uint32_t bits;
-        memcpy(&bits, (const char *)x + 4 * i, sizeof bits);
-        ((uint8_t *)out)[i] = ho_is_in_range(range, bits & 0x7fffffffu);
+        memcpy(&bits, x + 4 * i, sizeof bits);
+        out[i] = ho_is_in_range(range, bits & 0x7fffffffu);
     }
 }
+
+#define CLASSIFY_KERNEL(with, F, ...)                                                              \
+    static void classify_##F(const void *x, void *out, int64_t count, ho_class which) {            \
+        if (ho_format_size(HO_##F) == 2) {                                                         \
+            classify_halves(ho_class_range(which, HO_##F), x, out, count);                         \
+        } else {                                                                                   \
+            classify_words(ho_class_range(which, HO_##F), x, out, count);                          \
+        }                                                                                          \
+    }
+HO_WIDE_FORMATS(CLASSIFY_KERNEL, )
 
 #endif

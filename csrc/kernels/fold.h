@@ -53,8 +53,13 @@ HO_INLINE vu fold_step(ho_fold fold, vu so_far, vf x, vu index, vu center, vf sc
         const vu key = vf_key(fold == HO_FOLD_FIND ? HO_PLAIN : HO_NEGATED, x);
         return vu_select(vu_gt_signed(center, key), so_far, vu_min_signed(so_far, index));
     }
-    default: return vu_max_signed(so_far, vf_key((ho_preparation)(fold - HO_FOLD_KEY), x));
+    case HO_FOLD_KEY:
+    case HO_FOLD_MAGNITUDE_KEY:
+    case HO_FOLD_NEGATED_KEY:
+        return vu_max_signed(so_far, vf_key((ho_preparation)(fold - HO_FOLD_KEY), x));
+    case HO_FOLDS: break;
     }
+    HO_UNREACHABLE();
 }
 
 /* True in the lanes whose position, counted from `first`, is at least `unseen`. */
@@ -86,7 +91,7 @@ HO_INLINE fold_state fold_begin(ho_fold fold, bool raw, const char *row) {
 }
 
 HO_INLINE void fold_raw(ho_format format, vu *parts, vu x) {
-    const bool halves = format != HO_F32;
+    const bool halves = ho_format_size(format) == 2;
     parts[0] = halves ? vh_max_signed(parts[0], x) : vu_max_signed(parts[0], x);
     parts[1] = halves ? vh_max_unsigned(parts[1], x) : vu_max_unsigned(parts[1], x);
     parts[2] = halves ? vh_min_signed(parts[2], x) : vu_min_signed(parts[2], x);
@@ -304,14 +309,11 @@ HO_INLINE void fold_columns(ho_fold fold, ho_format format, ho_panel panel, cons
 #define FOLD_DECLARATION(fold, format)                                                             \
     static void fold_##fold##_##format(const ho_panel *panel, const ho_word *centers,              \
                                        const float *scales, ho_word *out)
-#define FOLD_KEY_DECLARATIONS(format)                                                              \
-    FOLD_DECLARATION(KEY, format);                                                                 \
-    FOLD_DECLARATION(NEGATED_KEY, format)
-FOLD_KEY_DECLARATIONS(BF16);
-FOLD_KEY_DECLARATIONS(F16);
-FOLD_KEY_DECLARATIONS(F32);
+#define FOLD_KEY_DECLARATION(fold, format, ...) FOLD_DECLARATION(fold, format);
+HO_WIDE_FORMATS(FOLD_KEY_DECLARATION, KEY)
+HO_WIDE_FORMATS(FOLD_KEY_DECLARATION, NEGATED_KEY)
 
-#define FOLD_KERNEL(fold, format)                                                                  \
+#define FOLD_KERNEL(fold, format, ...)                                                             \
     FOLD_DECLARATION(fold, format) {                                                               \
         if (panel->by_columns) {                                                                   \
             fold_columns(HO_FOLD_##fold, HO_##format, *panel, centers, scales, out);               \
@@ -322,9 +324,8 @@ FOLD_KEY_DECLARATIONS(F32);
                       *panel, centers, scales, out);                                               \
         }                                                                                          \
     }
-#define FOLD_KERNELS(fold) FOLD_KERNEL(fold, BF16) FOLD_KERNEL(fold, F16) FOLD_KERNEL(fold, F32)
-#define FOLD_TABLE_ROW(fold)                                                                       \
-    [HO_FOLD_##fold] = {fold_##fold##_BF16, fold_##fold##_F16, fold_##fold##_F32},
+#define FOLD_KERNELS(fold) HO_WIDE_FORMATS(FOLD_KERNEL, fold)
+#define FOLD_TABLE_ROW(fold) [HO_FOLD_##fold] = HO_BY_WIDE_FORMAT(fold_##fold),
 #define EACH_FOLD(X)                                                                               \
     X(SUM)                                                                                         \
     X(DEVIATION)                                                                                   \

@@ -109,11 +109,8 @@ HO_INLINE void logaddexp_array(ho_format format, bool base2, ho_binary_kernel se
     HO_COLD void name(const void *a, const void *b, void *out, int64_t count) {                    \
         logaddexp_array(format, base2, name, a, b, out, count);                                    \
     }
-LOGADDEXP_KERNEL(logaddexp_bf16, HO_BF16, false)
-LOGADDEXP_KERNEL(logaddexp_f16, HO_F16, false)
-LOGADDEXP_KERNEL(logaddexp_f32, HO_F32, false)
-LOGADDEXP_KERNEL(logaddexp2_bf16, HO_BF16, true)
-LOGADDEXP_KERNEL(logaddexp2_f16, HO_F16, true)
-LOGADDEXP_KERNEL(logaddexp2_f32, HO_F32, true)
+#define LOGADDEXP_KERNELS(with, F, ...)                                                            \
+    LOGADDEXP_KERNEL(logaddexp_##F, HO_##F, false) LOGADDEXP_KERNEL(logaddexp2_##F, HO_##F, true)
+HO_WIDE_FORMATS(LOGADDEXP_KERNELS, )
 
 #endif

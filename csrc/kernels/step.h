@@ -2,6 +2,7 @@
 #ifndef HALFOPS_KERNELS_STEP_H
 #define HALFOPS_KERNELS_STEP_H
 
+#include "core/step.h"
 #include "kernels/block.h"
 #include "kernels/ufunc/pair_arithmetic.h"
 
@@ -24,7 +25,7 @@ typedef struct {
     vu factors[STEP_PIECE / HO_LANES];
 } step_random;
 enum { STEP_GROUP_TURNS = HO_RANDOM_GROUP / STEP_TURN };
-_Static_assert((int)HO_BLOCK_GRAIN == HO_RANDOM_GROUP, "a block is as long as some groups");
+_Static_assert((int)HO_SLOTS <= HO_MAX_OPERANDS, "a block has room for a step's arrays");
 
 HO_INLINE vu step_state(const step_random *random, size_t period_mask, size_t turn, int k) {
     return vu_mul(vu_set(random->seeds[turn / STEP_GROUP_TURNS]),
@@ -121,24 +122,24 @@ HO_INLINE void step_piece(ho_step_form form, bool paired, ho_step_scalars scalar
     const size_t mask =
         form.stochastic ? step_seed(&random, scalars.key, paired, *block, start, count) : 0;
     const size_t turns = (size_t)count / STEP_TURN;
-    vf_moments moments[2] = {{vf_set(1), vf_set(1)}, {vf_set(1), vf_set(1)}};
+    vf_direction pending[2] = {{vf_set(1), vf_set(1)}, {vf_set(1), vf_set(1)}};
     vf directions[2], x[2][HO_SLOTS];
     directions[0] = directions[1] = vf_set(0);
     for (size_t turn = 0; turn < turns + 2; turn++) {
         const int64_t i = start + (int64_t)turn * STEP_TURN, behind = i - 2 * (int64_t)STEP_TURN;
         if (!HO_UNLIKELY(turn < 2)) {
-            step_load(form, paired, HO_PARAM_SLOTS, block, behind, x);
+            step_load(form, paired, HO_PARAM_WRITES, block, behind, x);
             HO_UNROLL
             for (int k = 0; k < 2; k++) {
                 const vu state =
                     form.stochastic ? step_state(&random, mask, turn - 2, k) : vu_set(0);
                 vf_step_param(form, scalars, x[k], state, directions[k]);
             }
-            step_store(form, paired, HO_PARAM_SLOTS, block, behind, x);
+            step_store(form, paired, HO_PARAM_WRITES, block, behind, x);
         }
         HO_UNROLL
         for (int k = 0; k < 2; k++) {
-            directions[k] = vf_step_direction(scalars, moments[k]);
+            directions[k] = vf_step_divide(pending[k]);
         }
         if (!HO_UNLIKELY(turn >= turns)) {
             step_prefetch(form, block, i);
@@ -146,9 +147,9 @@ HO_INLINE void step_piece(ho_step_form form, bool paired, ho_step_scalars scalar
             HO_UNROLL
             for (int k = 0; k < 2; k++) {
                 const vu state = form.stochastic ? step_state(&random, mask, turn, k) : vu_set(0);
-                moments[k] = vf_step_moments(form, scalars, x[k], state);
+                pending[k] = vf_step_state(form, scalars, x[k], state);
             }
-            step_store(form, paired, HO_MOMENT_SLOTS, block, i, x);
+            step_store(form, paired, HO_RULE_WRITES, block, i, x);
         }
     }
 }
@@ -161,16 +162,64 @@ HO_INLINE void step_elements(ho_step_form form, bool paired, ho_step_scalars sca
     }
 }
 
-static void step_block(const ho_step_form *form, const ho_step_scalars *scalars,
-                       const ho_block *block) {
 #define STEP_IF_COMMON(name, ...)                                                                  \
-    if (ho_same_step_form(*form, ho_common_step(__VA_ARGS__))) {                                   \
-        const ho_step_form common = ho_common_step(__VA_ARGS__);                                   \
-        step_elements(common, ho_all_bf16(common), *scalars, *block);                              \
-        return;                                                                                    \
+    {                                                                                              \
+        const ho_step_form common = HO_STEP_FORM(__VA_ARGS__);                                     \
+        if (ho_same_step_form(*form, common)) {                                                    \
+            step_elements(common, ho_all_bf16(common), *scalars, *block);                          \
+            return;                                                                                \
+        }                                                                                          \
     }
+
+/* The block is as long as some groups of the random bits. */
+HO_COLD void step_groups(const ho_step_form *form, const ho_step_scalars *scalars,
+                         const ho_block *block) {
     HO_COMMON_STEPS(STEP_IF_COMMON)
     step_elements(*form, false, *scalars, *block);
+}
+
+/* Where compilers can tell that a memcpy is short, they make it a string instruction, which is slow
+ * to start. */
+static void *(*const volatile copy_short)(void *, const void *, size_t) = memcpy;
+
+/* Pads the elements from `start` on to a group. */
+HO_INLINE void step_tail(const ho_step_form *form, const ho_step_scalars *scalars,
+                         const ho_block *block, int64_t start) {
+    static const uint32_t zeros[HO_RANDOM_GROUP];
+    _Alignas(64) uint32_t buffers[HO_SLOTS][HO_RANDOM_GROUP], indices[HO_RANDOM_GROUP];
+    const int64_t count = block->count - start;
+    ho_block padded = {.count = HO_RANDOM_GROUP,
+                       .first_index = block->first_index + (uint32_t)start};
+    if (block->indices) {
+        copy_short(indices, zeros, sizeof zeros);
+        padded.indices = copy_short(indices, block->indices + start, (size_t)count * sizeof *zeros);
+    }
+    for (int slot = 0; slot < HO_SLOTS; slot++) {
+        const int64_t size = ho_format_size(form->formats[slot]);
+        if (size) {
+            padded.data[slot] = copy_short(buffers[slot], zeros, sizeof zeros);
+            copy_short(buffers[slot], block->data[slot] + start * size, (size_t)(count * size));
+        }
+    }
+    step_groups(form, scalars, &padded);
+    for (int slot = 0; slot < HO_SLOTS; slot++) {
+        const int64_t size = ho_format_size(form->formats[slot]);
+        if (size && (HO_STEP_WRITES >> slot & 1)) {
+            copy_short(block->data[slot] + start * size, buffers[slot], (size_t)(count * size));
+        }
+    }
+}
+
+static void step_block(const ho_step_form *form, const ho_step_scalars *scalars,
+                       const ho_block *block) {
+    ho_block whole = *block;
+    whole.count -= block->count % HO_RANDOM_GROUP;
+    if (whole.count > 0) {
+        step_groups(form, scalars, &whole);
+    }
+    if (whole.count < block->count) {
+        step_tail(form, scalars, block, whole.count);
+    }
 }
 
 #endif

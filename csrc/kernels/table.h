@@ -2,25 +2,20 @@
 #ifndef HALFOPS_KERNELS_TABLE_H
 #define HALFOPS_KERNELS_TABLE_H
 
+#include "core/cast.h"
 #include "core/classes.h"
-#include "core/formats.h"
+#include "core/step.h"
 #include "kernels/block.h"
 #include "kernels/ufunc/pair_list.h"
 
 /* Contiguous arrays of any alignment. An output may be the same memory as an input. */
 typedef void (*ho_binary_kernel)(const void *a, const void *b, void *out, int64_t count);
 
-/* Returns HO_FP_* flags. */
-typedef unsigned (*ho_astype_kernel)(const void *in, void *out, int64_t count);
-
 /* In a product, a float32 sum takes at most this many terms, and then goes into a float64 one. */
 enum { HO_DEPTH_BLOCK = 4096 };
 
 typedef struct {
     const char *name;
-
-    /* bfloat16 from and to HO_F16, HO_F32 and HO_F64. */
-    ho_astype_kernel astype_from[HO_F64 + 1], astype_to[HO_F64 + 1];
 
     /* Copies of `count` elements of `size` bytes, to and from contiguous memory. No overlap. */
     void (*gather)(void *to, const void *from, int64_t stride, int64_t count, int size);
@@ -29,13 +24,14 @@ typedef struct {
      * the thread's `last` one. NULL if the target has none. */
     void (*stream)(void *to, const void *from, int64_t bytes, bool last);
 
-    void (*classify[HO_INPUT_FORMATS])(const void *x, void *bools, int64_t count, ho_class which);
-    ho_binary_kernel logaddexp[HO_INPUT_FORMATS];
-    ho_binary_kernel logaddexp2[HO_INPUT_FORMATS];
-    void (*rounded_cast)(const ho_cast *cast, const ho_block *block);
+    void (*classify[HO_WIDE_COUNT])(const void *x, void *bools, int64_t count, ho_class which);
+    ho_binary_kernel logaddexp[HO_WIDE_COUNT];
+    ho_binary_kernel logaddexp2[HO_WIDE_COUNT];
+    /* Returns HO_FP_* flags if the cast reports them. */
+    unsigned (*cast)(const ho_cast *cast, const ho_block *block);
     void (*step)(const ho_step_form *form, const ho_step_scalars *scalars, const ho_block *block);
-    ho_fold_kernel fold[HO_FOLDS][HO_INPUT_FORMATS];
-    void (*softmax[2][HO_INPUT_FORMATS])(const ho_strips *strips); /* and log_softmax */
+    ho_fold_kernel fold[HO_FOLDS][HO_WIDE_COUNT];
+    void (*softmax[2][HO_WIDE_COUNT])(const ho_strips *strips); /* and log_softmax */
 
     /* The bfloat16 ufuncs. */
     ho_pair_kernel pairs[HO_PAIR_COUNT];

@@ -1,12 +1,10 @@
 #include "loops/strided.h"
 
-#include "cpu/streaming.h"
+#include "cpu/blocks.h"
 #include "runtime/dispatch.h"
 #include "runtime/platform.h"
 #include "runtime/pool.h"
 
-/* The buffers of all operands together stay in the first-level cache. */
-enum { BUFFER_BYTES = 4096 };
 /* A task is a whole number of TASK_UNIT elements. Where it can, it takes from SHORT_TASK_NS to
  * LONG_TASK_NS, and each thread has several. Under MIN_SHARED_NS nothing is shared. */
 enum { TASK_UNIT = 512, TASKS_PER_THREAD = 8 };
@@ -74,71 +72,24 @@ static unsigned run_elements(const loop_call *call) {
     return flags;
 }
 
-/* Copies `count` elements from `start` of the inputs whose bits are in `which`. */
-static void gather_inputs(const loop_call *call, unsigned which, int64_t start, int64_t count,
-                          char buffers[][BUFFER_BYTES]) {
-    const ho_loop *loop = call->loop;
-    /* At such strides an input's elements compete for one set of the cache, and few can be on their
-     * way at once. Then the inputs take short turns. */
-    int conflicting = 0;
-    for (int i = 0; i < loop->inputs; i++) {
-        conflicting += call->strides[i] != 0 && call->strides[i] % 4096 == 0;
-    }
-    const int64_t turn = conflicting > 1 ? 8 : count;
-    for (int64_t done = 0; done < count; done += turn) {
-        for (int i = 0; i < loop->inputs; i++) {
-            if (which >> i & 1) {
-                ho_cpu()->gather(buffers[i] + done * loop->sizes[i],
-                                 call->data[i] + (start + done) * call->strides[i],
-                                 call->strides[i], ho_min(turn, count - done), loop->sizes[i]);
-            }
-        }
-    }
+HO_INLINE unsigned run_kernel(char *const *data, int64_t start, int64_t count, const void *loop) {
+    (void)start;
+    return ((const ho_loop *)loop)->kernel(data, count, ((const ho_loop *)loop)->context);
 }
 
 static unsigned run_blocks(const loop_call *call, int64_t first, int64_t end) {
     const ho_loop *loop = call->loop;
-    const int operands = loop->inputs + loop->outputs, out = loop->inputs;
-    _Alignas(64) char buffers[HO_LOOP_OPERANDS][BUFFER_BYTES];
-    int64_t block = end - first;
-    unsigned scalars = 0, gathered = 0;
-    for (int i = 0; i < operands; i++) {
-        const int room = call->streamed && i == out ? HO_STREAM_BLOCK_BYTES : BUFFER_BYTES;
-        if (call->buffered >> i & 1) {
-            block = block * loop->sizes[i] > room ? room / loop->sizes[i] : block;
-            *(call->strides[i] == 0 ? &scalars : &gathered) |= (unsigned)(i < out) << i;
-        }
-    }
-    if (scalars) {
-        gather_inputs(call, scalars, first, block, buffers);
-    }
-    /* After a short first block, the others are whole cache lines. */
-    const int64_t lead =
-        call->streamed
-            ? ho_bytes_to_line(call->data[out] + first * loop->sizes[out]) / loop->sizes[out]
-            : 0;
-    unsigned flags = 0;
-    for (int64_t start = first, count; start < end; start += count) {
-        count = ho_min(start == first && lead ? lead : block, end - start);
-        char *data[HO_LOOP_OPERANDS];
-        for (int i = 0; i < operands; i++) {
-            data[i] =
-                call->buffered >> i & 1 ? buffers[i] : call->data[i] + start * call->strides[i];
-        }
-        if (gathered) {
-            gather_inputs(call, gathered, start, count, buffers);
-        }
-        flags |= loop->kernel(data, count, loop->context);
-        for (int i = out; i < operands; i++) {
-            char *const home = call->data[i] + start * call->strides[i];
-            if (call->streamed) {
-                ho_cpu()->stream(home, data[i], count * loop->sizes[i], start + count == end);
-            } else if (call->buffered >> i & 1) {
-                ho_cpu()->scatter(home, call->strides[i], data[i], count, loop->sizes[i]);
-            }
-        }
-    }
-    return flags;
+    const unsigned inputs = (1u << loop->inputs) - 1;
+    const ho_blocks blocks = {.operands = loop->inputs + loop->outputs,
+                              .data = call->data,
+                              .strides = call->strides,
+                              .sizes = loop->sizes,
+                              .reads = inputs,
+                              .writes = ~inputs,
+                              .buffered = call->buffered,
+                              .streamed = (unsigned)call->streamed << loop->inputs,
+                              .most = INT64_MAX};
+    return ho_run_blocks(&blocks, first, end, run_kernel, loop);
 }
 
 static unsigned run_task(void *context, int64_t task) {

@@ -2,7 +2,7 @@
 #ifndef HALFOPS_PLAN_ARRAY_H
 #define HALFOPS_PLAN_ARRAY_H
 
-#include "core/step.h"
+#include "core/formats.h"
 
 /* Borrows its memory, shape and strides. Strides are in bytes. */
 typedef struct {
@@ -15,11 +15,11 @@ typedef struct {
 
 /* One shape with several sets of strides: one for each operand, and one for the index in C order.
  */
-enum { HO_INDEX_STRIDES = HO_SLOTS };
+enum { HO_INDEX_STRIDES = HO_MAX_OPERANDS };
 typedef struct {
     int ndim;
     int64_t shape[HO_MAX_DIMS];
-    int64_t strides[HO_SLOTS + 1][HO_MAX_DIMS];
+    int64_t strides[HO_MAX_OPERANDS + 1][HO_MAX_DIMS];
 } ho_dims;
 
 int64_t ho_count(int ndim, const int64_t *shape);
@@ -44,9 +44,7 @@ bool ho_is_dense(const ho_array *array);
 /* The bytes from an array's `data` to the element at an index in C order. */
 int64_t ho_offset(const ho_array *array, int64_t index);
 
-/* Copy `count` elements, from index `start` in C order, to or from contiguous memory in native byte
- * order. The array has at least one dimension. Scattering may change the buffer. */
-void ho_gather(void *buffer, const ho_array *array, int64_t start, int64_t count);
-void ho_scatter(const ho_array *array, int64_t start, void *buffer, int64_t count);
+/* How the run of a plan on the CPU ended. */
+typedef enum { HO_DONE, HO_NO_MEMORY, HO_STOPPED } ho_outcome;
 
 #endif

@@ -1,6 +1,7 @@
 /* The part of cpu/reduce.h that does not depend on where the elements are folded. */
 #include "cpu/reduce.h"
 
+#include "plan/copy.h"
 #include "runtime/dispatch.h"
 
 static void append(ho_dims *dims, int64_t length, int64_t in_stride, int64_t out_stride) {
@@ -80,11 +81,7 @@ void ho_write_group(const ho_reduce_plan *plan, int64_t first, ho_partials *grou
         }
         if (how.out != HO_F32) {
             /* An extreme is exact in float32, and the vector kernel can take it from there. */
-            const int64_t padded = ho_round_up(count, HO_BLOCK_GRAIN);
-            memset(narrow + count, 0, (size_t)(padded - count) * sizeof *narrow);
-            ho_cpu()->rounded_cast(
-                &(ho_cast){.from = HO_F32, .to = how.out},
-                &(ho_block){.data = {(char *)halves, (char *)narrow}, .count = padded});
+            ho_convert(how.out, halves, HO_F32, narrow, count);
         }
     } else if (how.out != HO_F64) {
         for (int64_t j = 0; j < count; j++) {

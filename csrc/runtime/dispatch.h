@@ -18,6 +18,12 @@ HO_INLINE const ho_kernels *ho_cpu(void) {
     return HO_UNLIKELY(!kernels) ? ho_cpu_select_widest() : kernels;
 }
 
+/* Converts contiguous elements, rounding to nearest. */
+HO_INLINE void ho_convert(ho_format to, void *out, ho_format from, const void *in, int64_t count) {
+    ho_cpu()->cast(&(ho_cast){.from = from, .to = to},
+                   &(ho_block){.data = {out, (char *)in}, .count = count});
+}
+
 /* The targets that this processor runs, slowest first; NULL past the last. */
 const ho_kernels *ho_cpu_target(int index);
 

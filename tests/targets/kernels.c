@@ -64,14 +64,6 @@ static int any_length(void) {
     return (int)draw_below(limits[draw_below(HO_COUNT_OF(limits))]);
 }
 
-static void try_astype(int format, int to_bf16) {
-    const int count = any_length();
-    const void *in = array(to_bf16 ? format : HO_BF16, count);
-    void *out = array(to_bf16 ? HO_BF16 : format, count);
-    digest_word(
-        (to_bf16 ? KERNEL(astype_from[format]) : KERNEL(astype_to[format]))(in, out, count));
-}
-
 static void try_copies(int size, int unused) {
     (void)unused;
     const int count = any_length() % 300, stride = size * ((int)draw_below(9) - 3);
@@ -109,34 +101,40 @@ static void try_logaddexp(int format, int base2) {
 }
 
 static ho_block any_block(const ho_format *formats, int operands) {
-    ho_block block = {.count = HO_BLOCK_GRAIN * (1 + draw_below(4))};
+    ho_block block = {.count = any_length()};
     block.first_index = draw_below(UINT32_MAX);
     block.first_index -= draw_below(2) ? block.first_index % HO_RANDOM_GROUP : 0;
-    block.indices = draw_below(2) ? aligned_array(HO_I64, block.count / 2, 4) : NULL;
+    block.indices = draw_below(2) ? aligned_array(HO_I64, (block.count + 1) / 2, 4) : NULL;
     for (int i = 0; i < operands; i++) {
         block.data[i] = formats[i] == HO_ABSENT ? NULL : array(formats[i], block.count);
     }
     return block;
 }
 
-static void try_rounded_cast(int from, int to) {
-    ho_cast cast = {from, to, draw_below(HO_STOCHASTIC + 1), false, ho_make_random_key(1, 2)};
-    cast.flush = draw_below(3) == 0;
+static void try_cast(int from, int to) {
+    ho_cast cast = {from, to, .key = ho_make_random_key(1, 2)};
+    cast.rounding = draw_below(2) ? HO_NEAREST : draw_below(HO_STOCHASTIC + 1);
+    cast.flush = draw_below(4) == 0;
+    cast.reports = cast.rounding == HO_NEAREST && !cast.flush && draw_below(2);
     const ho_block block = any_block((ho_format[]){to, from}, 2);
-    KERNEL(rounded_cast)(&cast, &block);
+    digest_word(KERNEL(cast)(&cast, &block));
 }
 
-#define STEP_ROW(name, ...) {__VA_ARGS__},
-static const int common_steps[][6] = {HO_COMMON_STEPS(STEP_ROW)};
+#define STEP_ROW(name, ...) HO_STEP_FORM(__VA_ARGS__),
+static const ho_step_form common_steps[] = {HO_COMMON_STEPS(STEP_ROW)};
+#define RULE_ROW(NAME, name, ...) {__VA_ARGS__},
+static const ho_state_slot rules[][HO_STATE_SLOTS] = {HO_STEP_RULES(RULE_ROW)};
 
 static ho_step_form any_step_form(void) {
-    static const ho_format moments[] = {HO_BF16, HO_F32, HO_ABSENT};
-    ho_step_form form = {.stochastic = draw_below(2)};
-    form.formats[HO_PARAM] = draw_below(HO_INPUT_FORMATS);
-    form.formats[HO_GRAD] = draw_below(HO_INPUT_FORMATS);
-    form.formats[HO_MOMENTUM] = moments[draw_below(3)];
-    form.formats[HO_SQUARES] = moments[draw_below(2)];
-    form.formats[HO_MAX_SQUARES] = moments[draw_below(3)];
+    static const ho_format states[] = {HO_BF16, HO_F32, HO_ABSENT};
+    ho_step_form form = {.rule = draw_below(HO_COUNT_OF(rules))};
+    form.stochastic = draw_below(2);
+    form.formats[HO_PARAM] = draw_below(HO_WIDE_COUNT);
+    form.formats[HO_GRAD] = draw_below(HO_WIDE_COUNT);
+    for (int i = 0; i < HO_STATE_SLOTS; i++) {
+        const ho_state_slot slot = rules[form.rule][i];
+        form.formats[HO_STATE + i] = slot.name ? states[draw_below(2 + slot.optional)] : HO_ABSENT;
+    }
     form.formats[HO_REMAINDER] =
         form.formats[HO_PARAM] == HO_BF16 && draw_below(2) ? HO_I16 : HO_ABSENT;
     return form;
@@ -144,27 +142,24 @@ static ho_step_form any_step_form(void) {
 
 /* One of the common forms, or past those any. */
 static void try_step(int index, int decays) {
-    const int *row = index < (int)HO_COUNT_OF(common_steps) ? common_steps[index] : NULL;
     const ho_step_form form =
-        row ? ho_common_step(row[0], row[1], row[2], row[3], row[4], row[5]) : any_step_form();
+        index < (int)HO_COUNT_OF(common_steps) ? common_steps[index] : any_step_form();
     const ho_step_scalars scalars = {
         .grad_scale = 0.7f,
         .grad_decay = decays ? 0.01f : 0,
         .param_scale = 0.9999f,
-        .momentum_keep = 0.9f,
-        .momentum_gain = 0.1f,
-        .squares_keep = 0.999f,
-        .squares_gain = 0.001f,
-        .root_scale = 3.3f,
-        .eps = 1e-8f,
         .step_size = -0.01f,
+        .own = {0.9f, 0.1f, 0.999f, 0.001f, 3.3f, 1e-8f},
         .key = ho_make_random_key(3, draw_below(1000)),
     };
     const ho_block block = any_block(form.formats, HO_SLOTS);
-    /* Second moments are not negative. */
-    const int size = ho_format_size(form.formats[HO_SQUARES]);
-    for (int64_t i = 0; i < block.count; i++) {
-        block.data[HO_SQUARES][i * size + size - 1] &= 0x7f;
+    /* Second moments are not negative, and have the third draw. */
+    for (int slot = 0; slot < HO_STATE_SLOTS; slot++) {
+        const int size = ho_format_size(form.formats[HO_STATE + slot]);
+        const bool squares = size && rules[form.rule][slot].draw == HO_THIRD_DRAW;
+        for (int64_t i = 0; squares && i < block.count; i++) {
+            block.data[HO_STATE + slot][i * size + size - 1] &= 0x7f;
+        }
     }
     KERNEL(step)(&form, &scalars, &block);
 }
@@ -263,7 +258,7 @@ static void try_products(int dots, int unused) {
  * and one element in the first that makes it stop. */
 static void try_totals(int stops, int unused) {
     (void)unused;
-    const int count = HO_BLOCK_GRAIN * (2 + (int)draw_below(4));
+    const int count = HO_RANDOM_GROUP * (2 + (int)draw_below(4));
     kind = draw_below(2) ? MODERATE : NARROW;
     float *totals = aligned_array(HO_F32, count, 4);
     uint16_t *rounded = aligned_array(HO_BF16, count, 2), *x = aligned_array(HO_BF16, count, 2);
@@ -271,7 +266,7 @@ static void try_totals(int stops, int unused) {
         rounded[i] = draw_below(2) ? ho_bf16_from_f32(totals[i]) : rounded[i];
     }
     if (stops) {
-        x[HO_BLOCK_GRAIN] = draw_below(2) ? 0xff80 : 0x7fc0;
+        x[HO_RANDOM_GROUP] = draw_below(2) ? 0xff80 : 0x7fc0;
     }
     digest_word((uint64_t)KERNEL(add_to_totals)(totals, (char *)rounded, (char *)x, count));
 }
@@ -293,15 +288,14 @@ static const struct {
     void (*trial)(int, int);
     int first, end, seconds;
 } families[] = {
-    {"astype", try_astype, HO_F16, HO_F64 + 1, 2},
     {"copies", try_copies, 1, 9, 1},
     {"stream", try_stream, 0, 2, 1},
-    {"classify", try_classify, 0, HO_INPUT_FORMATS, HO_IS_FINITE + 1},
-    {"logaddexp", try_logaddexp, 0, HO_INPUT_FORMATS, 2},
-    {"rounded_cast", try_rounded_cast, 0, HO_F64 + 1, HO_F64 + 1},
+    {"classify", try_classify, 0, HO_WIDE_COUNT, HO_IS_FINITE + 1},
+    {"logaddexp", try_logaddexp, 0, HO_WIDE_COUNT, 2},
+    {"cast", try_cast, 0, HO_F64 + 1, HO_F64 + 1},
     {"step", try_step, 0, HO_COUNT_OF(common_steps) + 1, 2},
-    {"fold", try_fold, 0, HO_FOLDS, HO_INPUT_FORMATS},
-    {"softmax", try_softmax, 0, HO_INPUT_FORMATS, 2},
+    {"fold", try_fold, 0, HO_FOLDS, HO_WIDE_COUNT},
+    {"softmax", try_softmax, 0, HO_WIDE_COUNT, 2},
     {NULL, try_pair, 0, HO_COUNT_OF(pairs), 1},
     {"look_up", try_look_up, 0, 2, 1},
     {"products", try_products, 0, 2, 1},

@@ -44,7 +44,7 @@ static bool is_aligned(const ho_array *array) {
     for (int d = 0; d < array->ndim; d++) {
         bits |= (uint64_t)array->strides[d];
     }
-    return bits % (uint64_t)ho_format_size(array->format) == 0;
+    return array->format == HO_ABSENT || bits % (uint64_t)ho_format_size(array->format) == 0;
 }
 
 ho_operand *ho_call_add(ho_call *call, PyObject *object, const char *name, Py_ssize_t position,

@@ -1,28 +1,18 @@
 /* Optimizer steps, for halfops/_steps.py, which has checked the hyperparameters. */
 #include "python/call/call.h"
 
-enum { MOMENTS = 1 << HO_BF16 | 1 << HO_F32 };
+#include "cpu/step.h"
+
+enum { STATE_FORMATS = 1 << HO_BF16 | 1 << HO_F32 };
 
 static const char GRAD[] = "grad";
-
-static const struct {
-    const char *name;
-    unsigned formats;
-    bool optional;
-} slots[HO_SLOTS] = {
-    [HO_PARAM] = {"param", HO_INPUTS, false},
-    [HO_GRAD] = {GRAD, HO_INPUTS, false},
-    [HO_MOMENTUM] = {"exp_avg", MOMENTS, false},
-    [HO_SQUARES] = {"exp_avg_sq", MOMENTS, false},
-    [HO_MAX_SQUARES] = {"max_exp_avg_sq", MOMENTS, true},
-    [HO_REMAINDER] = {"remainder", 1 << HO_I16, true},
-};
 
 /* After the arrays, the arguments that can also be lists. */
 enum { STEP = HO_SLOTS, SEED, COLUMNS };
 
 typedef struct {
-    ho_hyperparameters hyper;
+    const ho_rule_row *rule;
+    double options[HO_MAX_RULE_OPTIONS], grad_scale;
     int stochastic;
     /* Owned. A tuple has an item for each parameter; anything else serves them all. */
     PyObject *columns[COLUMNS];
@@ -33,15 +23,21 @@ typedef struct {
     int64_t count, elements;
 } step_task;
 
+static bool is_state(int column) { return HO_RULE_WRITES >> column & 1; }
+
+/* NULL for a slot that the rule lacks. */
 static const char *column_name(const step_task *task, int column) {
-    if (column >= HO_SLOTS) {
-        return column == STEP ? "step" : "seed";
-    }
-    return column == HO_SQUARES && task->hyper.adagrad ? "state_sum" : slots[column].name;
+    static const char *const names[COLUMNS] = {
+        [HO_PARAM] = "param", [HO_GRAD] = GRAD, [HO_REMAINDER] = "remainder",
+        [STEP] = "step",      [SEED] = "seed",
+    };
+    return is_state(column) ? task->rule->slots[column - HO_STATE].name : names[column];
 }
 
 static bool may_be_none(const step_task *task, int slot) {
-    return slots[slot].optional || (slot == HO_MOMENTUM && task->hyper.adagrad);
+    return slot == HO_REMAINDER ||
+           (is_state(slot) &&
+            (!column_name(task, slot) || task->rule->slots[slot - HO_STATE].optional));
 }
 
 static PyObject *item(const step_task *task, int column, Py_ssize_t i) {
@@ -103,14 +99,15 @@ static int add_slot(ho_call *call, const step_task *task, Py_ssize_t i, int slot
         job->arrays[slot] = (ho_array){.format = HO_ABSENT};
         return 0;
     }
-    const bool is_moment = slot >= HO_MOMENTUM && slot <= HO_MAX_SQUARES;
+    const unsigned formats = is_state(slot)         ? HO_ANY_FORMAT | 1 << HO_ABSENT
+                             : slot == HO_REMAINDER ? 1 << HO_I16
+                                                    : HO_WIDE_SET;
     ho_operand *operand =
-        ho_call_add(call, object, column_name(task, slot), task->listed ? i : -1,
-                    is_moment ? HO_ANY_FORMAT | 1 << HO_ABSENT : slots[slot].formats);
+        ho_call_add(call, object, column_name(task, slot), task->listed ? i : -1, formats);
     if (!operand) {
         return -1;
     }
-    if (is_moment && operand->array.format == HO_F16) {
+    if (is_state(slot) && operand->array.format == HO_F16) {
         return ho_refuse(operand, PyExc_TypeError,
                          "has dtype float16, in which the square of a gradient underflows; it must "
                          "be bfloat16 or float32");
@@ -123,7 +120,7 @@ static int add_slot(ho_call *call, const step_task *task, Py_ssize_t i, int slot
                          "is given for a param of dtype %s; it needs a bfloat16 one",
                          ho_format_name(param->format));
     }
-    return is_moment && ho_operand_require(operand, slots[slot].formats) < 0
+    return is_state(slot) && ho_operand_require(operand, STATE_FORMATS) < 0
                ? -1
                : ho_require_shape(operand, param->ndim, param->shape, "its param");
 }
@@ -138,26 +135,19 @@ static int add_jobs(ho_call *call, step_task *task) {
         if (read_step_and_stream(task, i, &step, &stream) < 0) {
             return -1;
         }
-        bool rounds = false;
         job->dense = true;
         for (int slot = 0; slot < HO_SLOTS; slot++) {
             if (add_slot(call, task, i, slot, job) < 0) {
                 return -1;
             }
-            const ho_format format = job->form.formats[slot] = job->arrays[slot].format;
-            const bool exact =
-                slot == HO_GRAD || (slot == HO_PARAM && item(task, HO_REMAINDER, i) != Py_None);
-            rounds = rounds || (!exact && (format == HO_BF16 || format == HO_F16));
         }
-        job->form.stochastic = task->stochastic && rounds;
+        ho_plan_step(job, task->rule->rule, task->stochastic);
         if (step != scalars_step) {
-            scalars = ho_make_step_scalars(&task->hyper, step);
+            scalars = ho_make_step_scalars(task->rule->rule, task->options, task->grad_scale, step);
             scalars_step = step;
         }
-        job->first_index = 0;
         job->scalars = scalars;
         job->scalars.key = ho_make_random_key(stream, (uint64_t)step);
-        job->count = ho_count(job->arrays[HO_PARAM].ndim, job->arrays[HO_PARAM].shape);
         task->count += job->count > 0;
         task->elements += job->count;
     }
@@ -190,23 +180,40 @@ static PyObject *run(step_task *task, PyObject *device) {
     return ho_call_finish(&call, status, NULL, NULL);
 }
 
+/* Takes the rule's arrays and its options from two tuples. */
+static int read_rule(step_task *task, const char *name, PyObject *state, PyObject *options,
+                     PyObject *given[COLUMNS]) {
+    task->rule = ho_find_rule(name);
+    bool fits = task->rule && PyTuple_GET_SIZE(options) == task->rule->options;
+    for (int i = 0; fits && i < HO_STATE_SLOTS; i++) {
+        const bool listed = i < PyTuple_GET_SIZE(state);
+        fits = listed == (task->rule->slots[i].name != NULL);
+        given[HO_STATE + i] = listed ? PyTuple_GET_ITEM(state, i) : Py_None;
+    }
+    if (!fits) {
+        PyErr_Format(PyExc_ValueError, "there is no rule %s with such arrays and options", name);
+        return -1;
+    }
+    for (int i = 0; i < task->rule->options; i++) {
+        task->options[i] = PyFloat_AsDouble(PyTuple_GET_ITEM(options, i));
+        if (task->options[i] == -1 && PyErr_Occurred()) {
+            return -1;
+        }
+    }
+    return 0;
+}
+
 static PyObject *step(PyObject *Py_UNUSED(module), PyObject *args) {
     step_task task = {0};
-    ho_hyperparameters *hyper = &task.hyper;
-    PyObject *given[COLUMNS], *device;
-    int maximize, decoupled, bias_correction, adagrad = 0;
-    if (!PyArg_ParseTuple(args, "OOOOOOOOpOddddpddpp|pd", &given[HO_PARAM], &given[HO_GRAD],
-                          &given[HO_MOMENTUM], &given[HO_SQUARES], &given[HO_MAX_SQUARES],
-                          &given[HO_REMAINDER], &given[STEP], &given[SEED], &task.stochastic,
-                          &device, &hyper->lr, &hyper->eps, &hyper->weight_decay,
-                          &hyper->grad_scale, &maximize, &hyper->beta1, &hyper->beta2, &decoupled,
-                          &bias_correction, &adagrad, &hyper->lr_decay)) {
+    PyObject *given[COLUMNS], *state, *options, *device;
+    const char *rule;
+    if (!PyArg_ParseTuple(args, "sO!OOO!OOOpdO", &rule, &PyTuple_Type, &options, &given[HO_PARAM],
+                          &given[HO_GRAD], &PyTuple_Type, &state, &given[HO_REMAINDER],
+                          &given[STEP], &given[SEED], &task.stochastic, &task.grad_scale,
+                          &device) ||
+        read_rule(&task, rule, state, options, given) < 0) {
         return NULL;
     }
-    hyper->maximize = maximize;
-    hyper->decoupled_weight_decay = decoupled;
-    hyper->bias_correction = bias_correction;
-    hyper->adagrad = adagrad;
     PyObject *result = read_columns(&task, given) < 0 ? NULL : run(&task, device);
     for (int column = 0; column < COLUMNS; column++) {
         Py_XDECREF(task.columns[column]);

@@ -92,12 +92,15 @@ CAST_KERNELS(complex64, float, 2, x, x, y)
 CAST_KERNELS(complex128, double, 2, ho_f32_round_to_odd(x), x, y)
 CAST_KERNELS(clongdouble, long double, 2, odd_from_long_double(x), (double)x, y)
 
+/* Returns HO_FP_* flags and CHANGED. */
+typedef unsigned (*cast_kernel)(const void *in, void *out, int64_t count);
+
 /* The casts of the dtype with this kind and size: to bfloat16 first, then from it. */
 typedef struct {
     char kind;
     int size;
     NPY_CASTING safety[2];
-    ho_astype_kernel kernels[2];
+    cast_kernel kernels[2];
 } numeric_cast;
 
 #define ROW(name, kind, size, to_bfloat16, from_bfloat16)                                          \
@@ -130,7 +133,11 @@ static const numeric_cast numeric_casts[] = {
 static const numeric_cast *cast_of_type[NPY_NTYPES_LEGACY];
 
 static unsigned run_kernel(char *const *data, int64_t count, const void *kernel) {
-    return (*(const ho_astype_kernel *)kernel)(data[0], data[1], count);
+    return (*(const cast_kernel *)kernel)(data[0], data[1], count);
+}
+
+static unsigned run_vector_kernel(char *const *data, int64_t count, const void *cast) {
+    return ho_cpu()->cast(cast, &(ho_block){.data = {data[1], data[0]}, .count = count});
 }
 
 static int cast_numbers(PyArrayMethod_Context *context, char *const *data, const npy_intp *count,
@@ -140,9 +147,12 @@ static int cast_numbers(PyArrayMethod_Context *context, char *const *data, const
     const bool same_value = context->flags & NPY_SAME_VALUE_CONTEXT_FLAG;
     ho_loop loop = {run_kernel, &cast->kernels[from_bfloat16], 1, 1, {2, 2}, .nanoseconds = 1.5f};
     loop.sizes[from_bfloat16] = cast->size;
+    ho_cast floats = {.from = HO_BF16, .to = HO_BF16, .reports = true};
     if (cast->kind == 'f' && cast->size <= 8 && !same_value) {
         const ho_format format = cast->size == 2 ? HO_F16 : cast->size == 4 ? HO_F32 : HO_F64;
-        loop.context = &(from_bfloat16 ? ho_cpu()->astype_to : ho_cpu()->astype_from)[format];
+        *(from_bfloat16 ? &floats.to : &floats.from) = format;
+        loop.kernel = run_vector_kernel;
+        loop.context = &floats;
         loop.nanoseconds = format == HO_F32 ? 0.1f : 0.25f;
     }
     const unsigned flags = ho_loop_run(&loop, data, strides, *count);

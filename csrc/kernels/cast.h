@@ -1,0 +1,244 @@
+/* Every conversion between floating-point formats, for ndarray.astype, halfops.cast and the other
+ * functions' own needs. Operand 0 of the block is the output and operand 1 the input. */
+#ifndef HALFOPS_KERNELS_CAST_H
+#define HALFOPS_KERNELS_CAST_H
+
+#include "core/cast.h"
+#include "kernels/block.h"
+
+/* The fast paths check this many values at a time. */
+enum { CAST_GROUP = 4 * HO_LANES };
+
+HO_INLINE vf cast_load(ho_cast cast, const char *from, vu index) {
+    if (cast.from != HO_F64) {
+        return vf_load_as(cast.from, from);
+    }
+    double wide[HO_LANES];
+    uint32_t indices[HO_LANES];
+    float narrow[HO_LANES];
+    memcpy(wide, from, sizeof wide);
+    vu_store(indices, index);
+    for (int lane = 0; lane < HO_LANES; lane++) {
+        narrow[lane] = ho_narrow_f64(cast, wide[lane], indices[lane]);
+    }
+    return vf_load(narrow);
+}
+
+HO_INLINE void cast_store(ho_cast cast, char *to, vf x) {
+    if (cast.to != HO_F64) {
+        vf_store_rounded(cast.to, to, x);
+        return;
+    }
+    float narrow[HO_LANES];
+    vf_store(narrow, x);
+    for (int lane = 0; lane < HO_LANES; lane++) {
+        ho_store_f64_as(HO_F64, to + lane * sizeof(double), narrow[lane]);
+    }
+}
+
+/* A bit for each lane in which rounding to nearest has raised the exception. */
+typedef struct {
+    uint32_t overflows, underflows;
+} cast_exceptions;
+
+HO_INLINE void cast_note(ho_format to, vf x, cast_exceptions *seen) {
+    const ho_format_info info = ho_info(to);
+    const vf size = vf_abs(x), smallest_normal = vf_set(ho_smallest_normal(to));
+    /* Adding this rounds a tiny value to a multiple of the smallest subnormal. */
+    const vf shifter = vf_set(ho_smallest_normal(to) * (float)(1 << (23 - info.fraction)));
+    const vf lost = vf_abs(vf_sub(vf_sub(vf_add(size, shifter), shifter), size));
+    /* Half a unit under the binade that the format lacks. */
+    const vf limit = vf_from_bits(
+        vu_set(((uint32_t)(128 + info.bias) << 23) - (1u << (23 - info.fraction) >> 1)));
+    seen->underflows |= vm_bits(vm_and(vf_lt(size, smallest_normal), vf_lt(vf_set(0), lost)));
+    seen->overflows |= vm_bits(vm_and(vf_le(limit, size), vf_lt(size, vf_set(INFINITY))));
+}
+
+HO_INLINE void cast_vector(ho_cast cast, const char *in, char *out, vu index,
+                           cast_exceptions *seen) {
+    const vf x = cast_load(cast, in, index);
+    cast_store(cast, out, vf_cast(cast, x, index));
+    const bool narrows =
+        ho_format_size(cast.to) < 4 &&
+        (ho_format_size(cast.from) >= 4 || ho_info(cast.to).exponent < ho_info(cast.from).exponent);
+    if (narrows && cast.reports) {
+        cast_note(cast.to, x, seen);
+    }
+}
+
+/* Any cast, of the elements from `i` to `end`. */
+HO_INLINE unsigned cast_range(ho_cast cast, ho_block block, int64_t i, int64_t end) {
+    const int64_t in_size = ho_format_size(cast.from), out_size = ho_format_size(cast.to);
+    cast_exceptions seen = {0, 0};
+    for (; i + HO_LANES <= end; i += HO_LANES) {
+        ho_stream_ahead(block.data[1] + i * in_size, 1);
+        cast_vector(cast, block.data[1] + i * in_size, block.data[0] + i * out_size,
+                    block_indices(&block, i), &seen);
+    }
+    if (HO_LANES > 1 && i < end) {
+        double padded[HO_LANES] = {0};
+        uint32_t indices[HO_LANES] = {0};
+        memcpy(padded, block.data[1] + i * in_size, (size_t)((end - i) * in_size));
+        for (int64_t k = 0; cast.rounding == HO_STOCHASTIC && k < end - i; k++) {
+            indices[k] =
+                block.indices ? block.indices[i + k] : block.first_index + (uint32_t)(i + k);
+        }
+        cast_vector(cast, (char *)padded, (char *)padded, vu_load(indices), &seen);
+        memcpy(block.data[0] + i * out_size, padded, (size_t)((end - i) * out_size));
+    }
+    return (seen.overflows ? HO_FP_OVERFLOW : 0) | (seen.underflows ? HO_FP_UNDERFLOW : 0);
+}
+
+HO_INLINE unsigned cast_plainly(ho_cast cast, ho_block block) {
+    return cast_range(cast, block, 0, block.count);
+}
+
+/* How many elements to do first, so that the stores of a long loop do not straddle cache lines. */
+HO_INLINE int64_t cast_head(ho_cast cast, ho_block block) {
+    const size_t bytes = -(uintptr_t)block.data[0] % sizeof(vu);
+    return block.count < 1024 ? 0 : (int64_t)bytes / ho_format_size(cast.to);
+}
+
+HO_INLINE unsigned cast_bf16_to_f32(ho_cast cast, ho_block block) {
+    const char *from = block.data[1];
+    char *to = block.data[0];
+    int64_t i = cast_head(cast, block);
+    cast_range(cast, block, 0, i);
+    for (; i + CAST_GROUP <= block.count; i += CAST_GROUP) {
+        ho_stream_ahead(from + 2 * i, (int64_t)2 * CAST_GROUP);
+        ho_stream_ahead(to + 4 * i, (int64_t)4 * CAST_GROUP);
+        HO_UNROLL for (int64_t k = 0; k < CAST_GROUP; k += HO_LANES) {
+            vu_store(to + 4 * (i + k), vu_load_high(from + 2 * (i + k)));
+        }
+    }
+    return cast_range(cast, block, i, block.count);
+}
+
+/* Rounds on halves, twice as many at once. A group takes the general way if it must round a value
+ * that is subnormal, may overflow or is NaN. */
+HO_INLINE unsigned cast_f32_to_bf16(ho_cast cast, ho_block block) {
+    enum { STEP = 2 * HO_LANES, VECTORS = CAST_GROUP / STEP };
+    const char *from = block.data[1];
+    char *to = block.data[0];
+    int64_t i = cast_head(cast, block);
+    unsigned flags = cast_range(cast, block, 0, i);
+    for (; i + CAST_GROUP <= block.count; i += CAST_GROUP) {
+        ho_stream_ahead(from + 4 * i, (int64_t)4 * CAST_GROUP);
+        ho_stream_ahead(to + 2 * i, (int64_t)2 * CAST_GROUP);
+        vu rounded[VECTORS], unusual = vu_set(0);
+        HO_UNROLL for (int64_t k = 0; k < VECTORS; k++) {
+            vu low, high;
+            vh_load_split(from + 4 * (i + k * STEP), &low, &high);
+            /* Sizes under 0x80 stay above the bound, and those over 0x7f7e wrap round to it. */
+            const vu distance = vh_sub(vh_set(0xff7e), vu_and(high, vh_set(0x7fff)));
+            unusual = vu_or(unusual, vu_and(vh_gt_signed(distance, vh_set(0xfefe)), low));
+            /* The low half, with the high one's last bit to break a tie, against 0x8000. */
+            const vu excess = vu_xor(vu_or(low, vu_and(high, vh_set(1))), vh_set(0x8000));
+            rounded[k] = vh_sub(high, vh_gt_signed(excess, vu_set(0)));
+        }
+        if (HO_UNLIKELY(vu_any(unusual))) {
+            flags |= cast_range(cast, block, i, i + CAST_GROUP);
+            continue;
+        }
+        HO_UNROLL for (int64_t k = 0; k < VECTORS; k++) {
+            vu_store(to + 2 * (i + k * STEP), rounded[k]);
+        }
+    }
+    return flags | cast_range(cast, block, i, block.count);
+}
+
+/* The vocabulary has no float64; compilers vectorise this loop. */
+HO_INLINE unsigned cast_to_f64(ho_cast cast, ho_block block) {
+    for (int64_t i = 0; i < block.count; i++) {
+        ho_store_f64_as(HO_F64, block.data[0] + 8 * i,
+                        ho_load_as_f32(cast.from, block.data[1] + i * ho_format_size(cast.from)));
+    }
+    return 0;
+}
+
+/* Doubles as float32 values rounded to odd, by a change of bias; if `coarse`, at 21 bits. That is
+ * wrong near overflow and for a tiny value that is not zero, which set the sign bit of *outside. */
+HO_INLINE vf cast_load_odd(const char *from, bool coarse, vu *outside) {
+    enum { BIAS_CHANGE = (1023 - 127) << 20 };
+    /* Each double's quarters 0 and 2, and 1 and 3. Every target is little-endian. */
+    vu even, odd;
+    vh_load_split(from, &even, &odd);
+    const vu dropped = vu_or(even, coarse ? odd : vu_and(odd, vu_set(0x1fff)));
+    vu low = vu_min_signed(vu_and(dropped, vu_set(0xffff)), vu_set(1));
+    low = coarse ? low : vu_or(low, vu_shr(vu_shl(odd, 16), 29));
+    const vu size = vu_or(vu_and(odd, vu_set(0x7fff0000)), vu_shr(even, 16));
+    const vu rebiased = vu_max_signed(vu_sub(size, vu_set(BIAS_CHANGE)), vu_set(0));
+    const vu tiny = vu_and(vu_sub(rebiased, vu_set(1 << 20)), vu_sub(vu_set(0), vu_or(size, low)));
+    *outside = vu_or(*outside, vu_or(tiny, vu_sub(vu_set(254 << 20), rebiased)));
+    return vf_from_bits(vu_or(vu_or(vu_shl(rebiased, 3), low), vu_and(odd, vu_set(0x80000000))));
+}
+
+HO_INLINE unsigned cast_f64_to_bf16(ho_cast cast, ho_block block) {
+    enum { VECTORS = CAST_GROUP / HO_LANES };
+    const bool nearest = cast.rounding == HO_NEAREST;
+    unsigned flags = 0;
+    int64_t i = 0;
+    for (; i + CAST_GROUP <= block.count; i += CAST_GROUP) {
+        vu rounded[VECTORS], outside = vu_set(0);
+        HO_UNROLL for (int64_t k = 0; k < VECTORS; k++) {
+            const int64_t at = i + k * HO_LANES;
+            const vf x = cast_load_odd(block.data[1] + 8 * at, nearest, &outside);
+            rounded[k] =
+                vu_add(vf_bits(x), nearest ? vf_nearest_increment(x)
+                                           : vf_cast_increment(cast, x, block_indices(&block, at)));
+        }
+        if (HO_UNLIKELY(vm_bits(vu_gt_signed(vu_set(0), outside)))) {
+            flags |= cast_range(cast, block, i, i + CAST_GROUP);
+            continue;
+        }
+        HO_UNROLL for (int64_t k = 0; k < VECTORS; k++) {
+            vu_store_high(block.data[0] + 2 * (i + k * HO_LANES), rounded[k]);
+        }
+    }
+    return flags | cast_range(cast, block, i, block.count);
+}
+
+/* The casts that get code of their own unless they flush: X(from, to, rounding, loop). */
+#define COMMON_CASTS(X)                                                                            \
+    X(BF16, F32, NEAREST, cast_bf16_to_f32)                                                        \
+    X(F32, BF16, NEAREST, cast_f32_to_bf16)                                                        \
+    X(F64, BF16, NEAREST, cast_f64_to_bf16)                                                        \
+    X(BF16, F64, NEAREST, cast_to_f64)                                                             \
+    X(F16, BF16, NEAREST, cast_plainly)                                                            \
+    X(BF16, F16, NEAREST, cast_plainly)                                                            \
+    X(F32, F16, NEAREST, cast_plainly)                                                             \
+    X(F16, F32, NEAREST, cast_plainly)                                                             \
+    X(F32, BF16, STOCHASTIC, cast_plainly)                                                         \
+    X(F64, BF16, STOCHASTIC, cast_f64_to_bf16)
+
+#define CAST_KERNEL(FROM, TO, MODE, loop)                                                          \
+    HO_COLD unsigned cast_##FROM##_##TO##_##MODE(const ho_cast *cast, const ho_block *block) {     \
+        return loop((ho_cast){HO_##FROM, HO_##TO, HO_##MODE, false, cast->reports, cast->key},     \
+                    *block);                                                                       \
+    }
+COMMON_CASTS(CAST_KERNEL)
+
+HO_COLD unsigned cast_uncommon(const ho_cast *cast, const ho_block *block) {
+    return cast_plainly(*cast, *block);
+}
+
+#define CAST_IF_COMMON(FROM, TO, MODE, loop)                                                       \
+    if (cast->from == HO_##FROM && cast->to == HO_##TO && cast->rounding == HO_##MODE &&           \
+        !cast->flush) {                                                                            \
+        return cast_##FROM##_##TO##_##MODE(cast, block);                                           \
+    }
+
+static unsigned cast_block(const ho_cast *cast, const ho_block *block) {
+    COMMON_CASTS(CAST_IF_COMMON)
+    if (cast->from != HO_F64 || cast->to != HO_F64) {
+        return cast_uncommon(cast, block);
+    }
+    for (int64_t i = 0; i < block->count; i++) {
+        double x;
+        memcpy(&x, block->data[1] + i * sizeof x, sizeof x);
+        ho_store_f64_as(HO_F64, block->data[0] + i * sizeof x, ho_flush_f64(*cast, x));
+    }
+    return 0;
+}
+
+#endif
