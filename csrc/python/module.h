@@ -24,7 +24,6 @@ int ho_init_ufuncs(PyObject *module);
 int ho_init_matmul(PyObject *module);
 int ho_init_tabulate(PyObject *module);
 int ho_init_dlpack(PyObject *module);
-int ho_init_tensor(PyObject *module);
 int ho_init_device_array(PyObject *module);
 int ho_init_cuda(PyObject *module);
 int ho_init_exchange(PyObject *module);

@@ -10,6 +10,7 @@ import pytest
 
 import halfops
 from oracles import peer
+from processes import output_of
 
 torch = peer("torch")
 
@@ -161,12 +162,6 @@ class Subclass(torch.Tensor):
     pass
 
 
-class WithoutExchange(torch.Tensor):
-    """As in a PyTorch that lacks DLPack's C interface."""
-
-    __dlpack_c_exchange_api__ = None
-
-
 def for_inference():
     with torch.inference_mode():
         return ones()
@@ -175,7 +170,6 @@ def for_inference():
 ORDINARY = {
     "parameter": lambda: torch.nn.Parameter(ones()),
     "subclass": lambda: ones().as_subclass(Subclass),
-    "without_exchange": lambda: ones().as_subclass(WithoutExchange).requires_grad_(),
     "inference": for_inference,
     "shared": lambda: ones().share_memory_(),
     "from_numpy": lambda: torch.from_numpy(np.ones(LENGTH + 1, "f")[1:]),
@@ -234,14 +228,31 @@ WRITERS = {
 }
 
 
-@pytest.mark.parametrize("kind", ["parameter", "without_exchange"])
 @pytest.mark.parametrize("writer", WRITERS)
-def test_autograd_sees_a_write(writer, kind):
-    w = ORDINARY[kind]()
+def test_autograd_sees_a_write(writer):
+    w = torch.nn.Parameter(ones())
     y = (w * w).sum()
     WRITERS[writer](w)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         y.backward()
+
+
+def test_pytorch_without_the_c_interface_of_dlpack():
+    code = """if True:
+        import torch, halfops
+        torch.Tensor.__dlpack_c_exchange_api__ = None
+        w = torch.ones(4096, requires_grad=True)
+        halfops.logaddexp2(w, 1, out=w)
+        print(halfops.sum(w), w._version)
+        w.untyped_storage().resize_(4000)
+        try:
+            halfops.sum(w)
+        except ValueError as error:
+            print(error)
+    """
+    written, refusal = output_of("-c", code).splitlines()
+    assert written == "8192.0 1"
+    assert "freed or resized" in refusal
 
 
 def test_only_what_was_written_has_a_new_version():

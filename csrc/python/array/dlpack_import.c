@@ -86,9 +86,8 @@ static int consume_alone(ho_operand *operand, PyObject *capsule) {
 #endif
 }
 
-/* The C interface costs a fraction of a call to __dlpack__, and names the producer's stream. */
-static const ho_dl_exchange *find_exchange(PyObject *object) {
-    PyObject *capsule = ho_optional_attribute((PyObject *)Py_TYPE(object), exchange_name);
+const ho_dl_exchange *ho_find_exchange(PyObject *type) {
+    PyObject *capsule = ho_optional_attribute(type, exchange_name);
     const ho_dl_exchange *exchange =
         capsule ? PyCapsule_GetPointer(capsule, "dlpack_exchange_api") : NULL;
     if (capsule && !exchange) {
@@ -109,11 +108,8 @@ static int ask_for_stream(ho_operand *operand, const ho_dl_exchange *exchange) {
     return 1;
 }
 
-int ho_borrow_dlpack(ho_operand *operand, PyObject *object, PyObject *owner) {
-    const ho_dl_exchange *exchange = find_exchange(object);
-    if (!exchange || !exchange->borrow_from_object) {
-        return PyErr_Occurred() ? -1 : 0;
-    }
+int ho_borrow_dlpack(ho_operand *operand, const ho_dl_exchange *exchange, PyObject *object,
+                     PyObject *owner) {
     ho_dl_tensor tensor;
     if (exchange->borrow_from_object(object, &tensor) < 0 || read_tensor(operand, &tensor) < 0) {
         return -1;
@@ -124,7 +120,7 @@ int ho_borrow_dlpack(ho_operand *operand, PyObject *object, PyObject *owner) {
 }
 
 static int import_by_exchange(ho_operand *operand, PyObject *object) {
-    const ho_dl_exchange *exchange = find_exchange(object);
+    const ho_dl_exchange *exchange = ho_find_exchange((PyObject *)Py_TYPE(object));
     if (!exchange) {
         return PyErr_Occurred() ? -1 : 0;
     }

@@ -1,17 +1,67 @@
 #include "python/array/tensor.h"
 
+#include <stdatomic.h>
+
 #include "python/array/dlpack_import.h"
 
-static PyObject *storage_name, *address_name, *bytes_name, *is_neg_name, *module_name,
-    *increment_name;
+/* Looked up when the first tensor comes, and kept. The methods are the C types' own. */
+enum { TENSOR, STORAGE_OF, IS_NEG, ADDRESS, BYTES, INCREMENT_VERSION, PARTS };
+static const char *const part_names[PARTS] = {
+    [TENSOR] = "Tensor",
+    [STORAGE_OF] = "_C.TensorBase.untyped_storage",
+    [IS_NEG] = "_C.TensorBase.is_neg",
+    [ADDRESS] = "_C.StorageBase.data_ptr",
+    [BYTES] = "_C.StorageBase.nbytes",
+    /* torch.autograd.graph.increment_version calls this, but is bytecode. */
+    [INCREMENT_VERSION] = "_C._increment_version",
+};
+typedef struct {
+    PyObject *parts[PARTS];
+    const ho_dl_exchange *exchange; /* NULL in an older PyTorch */
+} pytorch;
+static _Atomic(pytorch *) found;
 
-static bool is_tensor(PyObject *object) {
+static bool is_first_tensor(PyObject *object) {
     for (const PyTypeObject *type = Py_TYPE(object); type; type = type->tp_base) {
         if (!strcmp(type->tp_name, "torch._C.TensorBase")) {
             return true;
         }
     }
     return false;
+}
+
+static PyObject *find_part(const char *name) {
+    PyObject *part = PyMapping_GetItemString(PyImport_GetModuleDict(), "torch");
+    while (part && *name) {
+        const size_t length = strcspn(name, ".");
+        PyObject *key = PyUnicode_FromStringAndSize(name, (Py_ssize_t)length);
+        Py_SETREF(part, key ? PyObject_GetAttr(part, key) : NULL);
+        Py_XDECREF(key);
+        name += length + (name[length] == '.');
+    }
+    return part;
+}
+
+/* Threads that race here each make one, and the last is kept. */
+static pytorch *find_pytorch(void) {
+    pytorch *torch = PyMem_RawCalloc(1, sizeof *torch);
+    if (!torch) {
+        PyErr_NoMemory();
+        return NULL;
+    }
+    for (int i = 0; i < PARTS && !PyErr_Occurred(); i++) {
+        torch->parts[i] = find_part(part_names[i]);
+    }
+    torch->exchange = PyErr_Occurred() ? NULL : ho_find_exchange(torch->parts[TENSOR]);
+    if (PyErr_Occurred()) {
+        for (int i = 0; i < PARTS; i++) {
+            Py_XDECREF(torch->parts[i]);
+        }
+        PyMem_RawFree(torch);
+        return NULL;
+    }
+    atomic_store(&found, torch);
+    return torch;
 }
 
 /* For a message, so an attribute that cannot be read is taken to be something else. */
@@ -55,12 +105,16 @@ static int refuse_kind(ho_operand *operand, PyObject *tensor, bool has_memory) {
     return -1;
 }
 
-/* What a method returns, as an integer. It asks nothing once an exception is set. */
-static uintptr_t ask(PyObject *object, PyObject *method) {
-    PyObject *answer = PyErr_Occurred() ? NULL : PyObject_CallMethodNoArgs(object, method);
-    const uintptr_t value = answer ? PyLong_AsSize_t(answer) : 0;
+static PyObject *ask(int part, PyObject *object) {
+    return PyObject_Vectorcall(atomic_load(&found)->parts[part], &object, 1, NULL);
+}
+
+/* False with an exception set. */
+static bool ask_size(int part, PyObject *object, size_t *size) {
+    PyObject *answer = ask(part, object);
+    *size = answer ? PyLong_AsSize_t(answer) : SIZE_MAX;
     Py_XDECREF(answer);
-    return value == (size_t)-1 ? 0 : value;
+    return *size != SIZE_MAX || !PyErr_Occurred();
 }
 
 /* The bytes from the first element to the end of the last, since no stride is negative. */
@@ -81,18 +135,20 @@ static int64_t reach_of(const ho_operand *operand) {
 
 /* Without DLPack's C interface, PyTorch exports no tensor that requires a gradient. */
 static int describe(ho_operand *operand, PyObject *tensor, PyObject *storage) {
-    int status = ho_borrow_dlpack(operand, tensor, storage);
-    if (status == 0) {
-        PyObject *detached = PyObject_CallMethod(tensor, "detach", NULL);
-        status = detached ? ho_import_dlpack(operand, detached) : -1;
-        Py_XDECREF(detached);
+    const ho_dl_exchange *exchange = atomic_load(&found)->exchange;
+    if (exchange && exchange->borrow_from_object) {
+        return ho_borrow_dlpack(operand, exchange, tensor, storage);
     }
+    PyObject *detached = PyObject_CallMethod(tensor, "detach", NULL);
+    const int status = detached ? ho_import_dlpack(operand, detached) : -1;
+    Py_XDECREF(detached);
     return status;
 }
 
 static int read_tensor(ho_operand *operand, PyObject *tensor, PyObject *storage) {
-    const uintptr_t start = ask(storage, address_name), bytes = ask(storage, bytes_name);
-    if (PyErr_Occurred() || (!start && bytes)) {
+    size_t start, bytes;
+    if (!ask_size(ADDRESS, storage, &start) || !ask_size(BYTES, storage, &bytes) ||
+        (!start && bytes)) {
         return refuse_kind(operand, tensor, false);
     }
     if (describe(operand, tensor, storage) < 0) {
@@ -105,70 +161,50 @@ static int read_tensor(ho_operand *operand, PyObject *tensor, PyObject *storage)
             operand, PyExc_ValueError,
             "has elements beyond the %zu bytes of its storage, which was freed or resized; "
             "it must be backed by memory",
-            (size_t)bytes);
+            bytes);
     }
     return 0;
 }
 
 int ho_import_tensor(ho_operand *operand, PyObject *object) {
-    if (!is_tensor(object)) {
+    const pytorch *torch = atomic_load(&found);
+    if (torch ? !PyObject_TypeCheck(object, (PyTypeObject *)torch->parts[TENSOR])
+              : !is_first_tensor(object)) {
         return 0;
     }
+    if (!torch && !find_pytorch()) {
+        return -1;
+    }
     operand->tensor = Py_NewRef(object);
-    PyObject *storage = PyObject_CallMethodNoArgs(object, storage_name);
+    PyObject *storage = ask(STORAGE_OF, object);
     const int status =
         storage ? read_tensor(operand, object, storage) : refuse_kind(operand, object, false);
     Py_XDECREF(storage);
-    if (status == 0 && ask(object, is_neg_name)) {
-        ho_refuse(operand, PyExc_ValueError,
-                  "has a pending negation, which DLPack would drop; pass its .resolve_neg()");
+    size_t negated;
+    if (status < 0 || !ask_size(IS_NEG, object, &negated)) {
+        return -1;
     }
-    return PyErr_Occurred() ? -1 : 1;
+    return negated ? ho_refuse(
+                         operand, PyExc_ValueError,
+                         "has a pending negation, which DLPack would drop; pass its .resolve_neg()")
+                   : 1;
 }
 
-int ho_begin_writes(ho_tensor_writes *writes, const ho_operand *operands, Py_ssize_t count) {
-    *writes = (ho_tensor_writes){NULL, NULL};
+int ho_list_written_tensors(const ho_operand *operands, Py_ssize_t count, PyObject **tensors) {
+    *tensors = NULL;
     for (const ho_operand *operand = operands; operand < operands + count; operand++) {
         if (operand->tensor && operand->written &&
-            ((!writes->tensors && !(writes->tensors = PyList_New(0))) ||
-             PyList_Append(writes->tensors, operand->tensor) < 0)) {
-            Py_XDECREF(writes->tensors);
+            ((!*tensors && !(*tensors = PyList_New(0))) ||
+             PyList_Append(*tensors, operand->tensor) < 0)) {
+            Py_CLEAR(*tensors);
             return -1;
         }
-    }
-    if (!writes->tensors) {
-        return 0;
-    }
-    /* The C function behind torch.autograd.graph.increment_version. */
-    PyObject *module = PyObject_GetItem(PyImport_GetModuleDict(), module_name);
-    writes->increment_version = module ? PyObject_GetAttr(module, increment_name) : NULL;
-    Py_XDECREF(module);
-    if (!writes->increment_version) {
-        Py_DECREF(writes->tensors);
-        return -1;
     }
     return 0;
 }
 
-int ho_end_writes(ho_tensor_writes *writes, bool happened) {
-    if (!writes->tensors) {
-        return 0;
-    }
-    PyObject *result = happened ? PyObject_CallOneArg(writes->increment_version, writes->tensors)
-                                : Py_NewRef(Py_None);
-    Py_DECREF(writes->increment_version);
-    Py_DECREF(writes->tensors);
+int ho_raise_versions(PyObject *tensors) {
+    PyObject *result = ask(INCREMENT_VERSION, tensors);
     Py_XDECREF(result);
     return result ? 0 : -1;
-}
-
-int ho_init_tensor(PyObject *Py_UNUSED(module)) {
-    return (storage_name = PyUnicode_InternFromString("untyped_storage")) &&
-                   (address_name = PyUnicode_InternFromString("data_ptr")) &&
-                   (bytes_name = PyUnicode_InternFromString("nbytes")) &&
-                   (is_neg_name = PyUnicode_InternFromString("is_neg")) &&
-                   (module_name = PyUnicode_InternFromString("torch._C")) &&
-                   (increment_name = PyUnicode_InternFromString("_increment_version"))
-               ? 0
-               : -1;
 }

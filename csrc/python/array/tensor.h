@@ -8,17 +8,11 @@
 /* An importer; see import.h. */
 int ho_import_tensor(ho_operand *operand, PyObject *object);
 
-/* What tells autograd of a call's writes. It is made first, so that no lack of memory comes between
- * the write and the telling. Both are NULL if no tensor is written. */
-typedef struct {
-    PyObject *increment_version, *tensors;
-} ho_tensor_writes;
+/* Makes a new list of the tensors among the operands that are `written`, or NULL if there is none.
+ * Call it before the writes, since it may run out of memory. */
+int ho_list_written_tensors(const ho_operand *operands, Py_ssize_t count, PyObject **tensors);
 
-/* Finds the tensors among the operands that are `written`. If it succeeds, call ho_end_writes. */
-int ho_begin_writes(ho_tensor_writes *writes, const ho_operand *operands, Py_ssize_t count);
-
-/* Raises the tensors' versions if the writes `happened`. It runs no bytecode, so no signal handler
- * can raise between them and this. */
-int ho_end_writes(ho_tensor_writes *writes, bool happened);
+/* Tells autograd that they were written. It runs no bytecode, and so no signal handler. */
+int ho_raise_versions(PyObject *tensors);
 
 #endif

@@ -264,7 +264,7 @@ static void order_streams(const ho_call *call, ho_gpu_call *gpu, bool before) {
 }
 
 static int run_on_gpu(const ho_call *call, ho_runner runner, void *task, int64_t elements,
-                      ho_tensor_writes *writes) {
+                      PyObject *tensors) {
     ho_gpu_call gpu;
     PyThreadState *thread = PyEval_SaveThread();
     ho_gpu_begin(&gpu, call->device);
@@ -277,26 +277,30 @@ static int run_on_gpu(const ho_call *call, ho_runner runner, void *task, int64_t
     ho_gpu_end(&gpu);
     PyEval_RestoreThread(thread);
     /* Memory runs out before the first write. Any other failure may have come after it. */
-    const int status = ho_end_writes(writes, began && !gpu.out_of_memory);
+    const int status = tensors && began && !gpu.out_of_memory ? ho_raise_versions(tensors) : 0;
     return gpu.failed ? ho_raise_gpu_error(&gpu) : status;
 }
 
-int ho_call_run(const ho_call *call, ho_runner runner, void *task, int64_t elements) {
-    ho_tensor_writes writes;
-    if (ho_begin_writes(&writes, call->operands, call->count) < 0) {
-        return -1;
-    }
-    if (call->device != HO_HOST) {
-        return run_on_gpu(call, runner, task, elements, &writes);
-    }
+static int run_on_cpu(const ho_call *call, ho_runner runner, void *task, int64_t elements,
+                      PyObject *tensors) {
     PyThreadState *thread = elements > FEW_ELEMENTS ? PyEval_SaveThread() : NULL;
     const ho_outcome outcome = elements > 0 ? runner.on_cpu(call, task) : HO_DONE;
     if (thread) {
         PyEval_RestoreThread(thread);
     }
-    const int status = ho_end_writes(&writes, outcome == HO_DONE);
     if (outcome == HO_NO_MEMORY) {
         PyErr_NoMemory();
     }
-    return outcome == HO_DONE ? status : -1;
+    return outcome != HO_DONE ? -1 : tensors ? ho_raise_versions(tensors) : 0;
+}
+
+int ho_call_run(const ho_call *call, ho_runner runner, void *task, int64_t elements) {
+    PyObject *tensors;
+    if (ho_list_written_tensors(call->operands, call->count, &tensors) < 0) {
+        return -1;
+    }
+    const int status =
+        (call->device == HO_HOST ? run_on_cpu : run_on_gpu)(call, runner, task, elements, tensors);
+    Py_XDECREF(tensors);
+    return status;
 }
