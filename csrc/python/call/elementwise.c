@@ -43,18 +43,14 @@ static int set_constant(map_task *task, int input, PyObject *number) {
     const ho_format format = task->arrays[HO_MAP_OPERANDS - input].format;
     task->map.constant_input = input;
     task->arrays[input] = (ho_array){.data = (char *)&task->map.constant, .format = format};
-    double wide[HO_BLOCK_GRAIN] = {0};
-    uint32_t narrow[HO_BLOCK_GRAIN];
+    double wide;
     bool exact;
-    if (ho_parse_number(number, wide, &exact) < 0) {
+    if (ho_parse_number(number, &wide, &exact) < 0) {
         return -1;
     }
     const ho_fp_state saved = ho_fp_enter();
-    ho_cpu()->rounded_cast(
-        &(ho_cast){.from = HO_F64, .to = format},
-        &(ho_block){.data = {(char *)narrow, (char *)wide}, .count = HO_BLOCK_GRAIN});
+    ho_convert(format, &task->map.constant, HO_F64, &wide, 1);
     ho_fp_leave(saved);
-    task->map.constant = narrow[0];
     return 0;
 }
 
