@@ -1,5 +1,9 @@
-/* The functions through which NumPy works on bfloat16 arrays outside ufuncs and casts. */
-#include "python/dtype/parts.h"
+#include "python/dtype/array_functions.h"
+
+#include "python/dtype/convert.h"
+#include "python/dtype/dot.h"
+#include "python/dtype/element.h"
+#include "python/dtype/sort.h"
 
 /* Without a source, the destination is swapped in place. */
 void ho_copy_elements(void *to, npy_intp to_stride, void *from, npy_intp from_stride,

@@ -1,6 +1,10 @@
 /* Casts between bfloat16 and the numeric dtypes, and the list of all casts. */
-#include "python/dtype/parts.h"
+#include "python/dtype/casts.h"
 
+#include "python/dtype/array_functions.h"
+#include "python/dtype/casts_text.h"
+#include "python/dtype/dot.h"
+#include "python/dtype/element.h"
 #include "python/fp_flags.h"
 #include "runtime/dispatch.h"
 
@@ -142,15 +146,16 @@ static unsigned run_vector_kernel(char *const *data, int64_t count, const void *
 
 static int cast_numbers(PyArrayMethod_Context *context, char *const *data, const npy_intp *count,
                         const npy_intp *strides, NpyAuxData *Py_UNUSED(auxdata)) {
-    const bool from_bfloat16 = NPY_DTYPE(context->descriptors[0]) == &ho_bfloat16_dtype;
-    const numeric_cast *cast = cast_of_type[context->descriptors[from_bfloat16]->type_num];
+    const bool from_ours = PyTypeNum_ISUSERDEF(context->descriptors[0]->type_num);
+    const numeric_cast *cast = cast_of_type[context->descriptors[from_ours]->type_num];
     const bool same_value = context->flags & NPY_SAME_VALUE_CONTEXT_FLAG;
-    ho_loop loop = {run_kernel, &cast->kernels[from_bfloat16], 1, 1, {2, 2}, .nanoseconds = 1.5f};
-    loop.sizes[from_bfloat16] = cast->size;
-    ho_cast floats = {.from = HO_BF16, .to = HO_BF16, .reports = true};
+    ho_loop loop = {run_kernel, &cast->kernels[from_ours], 1, 1, {2, 2}, .nanoseconds = 1.5f};
+    loop.sizes[from_ours] = cast->size;
+    const ho_format ours = ho_dtype_of(context->descriptors[!from_ours])->format;
+    ho_cast floats = {.from = ours, .to = ours, .reports = true};
     if (cast->kind == 'f' && cast->size <= 8 && !same_value) {
         const ho_format format = cast->size == 2 ? HO_F16 : cast->size == 4 ? HO_F32 : HO_F64;
-        *(from_bfloat16 ? &floats.to : &floats.from) = format;
+        *(from_ours ? &floats.to : &floats.from) = format;
         loop.kernel = run_vector_kernel;
         loop.context = &floats;
         loop.nanoseconds = format == HO_F32 ? 0.1f : 0.25f;
@@ -185,12 +190,11 @@ static int get_complex_loop(PyArrayMethod_Context *Py_UNUSED(context), int Py_UN
 }
 
 static NPY_CASTING resolve_copy(struct PyArrayMethodObject_tag *Py_UNUSED(method),
-                                PyArray_DTypeMeta *const *Py_UNUSED(dtypes),
-                                PyArray_Descr *const *given, PyArray_Descr **loop,
-                                npy_intp *view_offset) {
+                                PyArray_DTypeMeta *const *dtypes, PyArray_Descr *const *given,
+                                PyArray_Descr **loop, npy_intp *view_offset) {
     ho_forget_dot_operands();
     loop[0] = (PyArray_Descr *)Py_NewRef(given[0]);
-    loop[1] = (PyArray_Descr *)Py_NewRef(given[1] ? given[1] : ho_bfloat16_descr());
+    loop[1] = (PyArray_Descr *)Py_NewRef(given[1] ? given[1] : dtypes[1]->singleton);
     if (PyDataType_ISNOTSWAPPED(loop[0]) != PyDataType_ISNOTSWAPPED(loop[1])) {
         return NPY_EQUIV_CASTING | NPY_SAME_VALUE_CASTING_FLAG;
     }
@@ -206,24 +210,12 @@ static int copy(PyArrayMethod_Context *context, char *const *data, const npy_int
     return 0;
 }
 
-enum { MAX_CASTS = 2 * NPY_NTYPES_LEGACY + 1 };
-
-typedef struct {
-    PyArrayMethod_Spec spec;
-    PyArray_DTypeMeta *dtypes[2];
-    PyType_Slot slots[4];
-} cast_storage;
-
-static PyArrayMethod_Spec *specs[MAX_CASTS + 1];
-
-/* A NULL dtype stands for bfloat16. The loops that need no GIL take any alignment. */
-static void add_cast(PyArray_DTypeMeta *from, PyArray_DTypeMeta *to, int safety, int flags,
-                     PyArrayMethod_StridedLoop *loop, PyType_Slot extra) {
-    static cast_storage storage[MAX_CASTS];
-    static int count;
-    cast_storage *cast = &storage[count];
-    *cast = (cast_storage){
-        .spec = {"bfloat16_cast", 1, 1, safety, flags, cast->dtypes, cast->slots},
+/* A NULL dtype stands for ours. The loops that need no GIL take any alignment. */
+static void add_cast(ho_cast_list *list, PyArray_DTypeMeta *from, PyArray_DTypeMeta *to, int safety,
+                     int flags, PyArrayMethod_StridedLoop *loop, PyType_Slot extra) {
+    struct ho_cast_storage *cast = &list->storage[list->count];
+    *cast = (struct ho_cast_storage){
+        .spec = {"halfops_cast", 1, 1, safety, flags, cast->dtypes, cast->slots},
         .dtypes = {from, to},
         .slots = {{NPY_METH_strided_loop, loop}, extra},
     };
@@ -231,33 +223,30 @@ static void add_cast(PyArray_DTypeMeta *from, PyArray_DTypeMeta *to, int safety,
         cast->spec.flags |= NPY_METH_SUPPORTS_UNALIGNED;
         cast->slots[extra.slot ? 2 : 1] = (PyType_Slot){NPY_METH_unaligned_strided_loop, loop};
     }
-    specs[count++] = &cast->spec;
+    list->specs[list->count++] = &cast->spec;
 }
 
-static void add_numeric_casts(PyArray_Descr *descr) {
+static void add_numeric_casts(ho_cast_list *list, PyArray_Descr *descr) {
     const numeric_cast *cast = numeric_casts;
     while (cast->kind != descr->kind || cast->size != PyDataType_ELSIZE(descr)) {
         cast++;
     }
     cast_of_type[descr->type_num] = cast;
     const PyType_Slot none = {0, NULL}, warning = {NPY_METH_get_loop, get_complex_loop};
-    add_cast(NPY_DTYPE(descr), NULL, cast->safety[0] | NPY_SAME_VALUE_CASTING_FLAG, 0, cast_numbers,
-             cast->kind == 'c' ? warning : none);
-    add_cast(NULL, NPY_DTYPE(descr), cast->safety[1] | NPY_SAME_VALUE_CASTING_FLAG, 0, cast_numbers,
-             none);
+    add_cast(list, NPY_DTYPE(descr), NULL, cast->safety[0] | NPY_SAME_VALUE_CASTING_FLAG, 0,
+             cast_numbers, cast->kind == 'c' ? warning : none);
+    add_cast(list, NULL, NPY_DTYPE(descr), cast->safety[1] | NPY_SAME_VALUE_CASTING_FLAG, 0,
+             cast_numbers, none);
 }
 
-PyArrayMethod_Spec **ho_cast_specs(void) {
-    if (specs[0]) {
-        return specs;
-    }
+void ho_list_casts(ho_cast_list *list) {
     /* With no safety stated, NumPy asks resolve_copy every time, which dot.c depends on. */
-    add_cast(NULL, NULL, -1, NPY_METH_NO_FLOATINGPOINT_ERRORS, copy,
+    add_cast(list, NULL, NULL, -1, NPY_METH_NO_FLOATINGPOINT_ERRORS, copy,
              (PyType_Slot){NPY_METH_resolve_descriptors, resolve_copy});
     for (int type = 0; type < NPY_NTYPES_LEGACY; type++) {
         if (PyTypeNum_ISNUMBER(type)) {
             PyArray_Descr *descr = PyArray_DescrFromType(type);
-            add_numeric_casts(descr);
+            add_numeric_casts(list, descr);
             Py_DECREF(descr);
         }
     }
@@ -265,12 +254,11 @@ PyArrayMethod_Spec **ho_cast_specs(void) {
                                         &PyArray_StringDType};
     const int flags = NPY_METH_REQUIRES_PYAPI | NPY_METH_NO_FLOATINGPOINT_ERRORS;
     for (size_t i = 0; i < HO_COUNT_OF(texts); i++) {
-        add_cast(NULL, texts[i], NPY_SAME_KIND_CASTING, flags, ho_cast_to_text,
+        add_cast(list, NULL, texts[i], NPY_SAME_KIND_CASTING, flags, ho_cast_to_text,
                  (PyType_Slot){NPY_METH_resolve_descriptors, ho_resolve_to_text});
-        add_cast(texts[i], NULL, NPY_UNSAFE_CASTING, flags, ho_cast_from_text,
+        add_cast(list, texts[i], NULL, NPY_UNSAFE_CASTING, flags, ho_cast_from_text,
                  (PyType_Slot){NPY_METH_resolve_descriptors, ho_resolve_from_text});
     }
-    return specs;
 }
 
 static void copy_bits(void *from, void *to, npy_intp count, void *Py_UNUSED(from_array),
@@ -280,11 +268,12 @@ static void copy_bits(void *from, void *to, npy_intp count, void *Py_UNUSED(from
 
 /* Once both dtypes exist, only the legacy interface can add a cast between them. */
 PyObject *ho_add_peer_casts(PyObject *Py_UNUSED(module), PyObject *descr) {
-    PyArray_Descr *const pair[] = {ho_bfloat16_descr(), (PyArray_Descr *)descr};
-    if (!PyArray_DescrCheck(descr) || !ho_is_any_bfloat16(pair[1]) ||
-        !PyTypeNum_ISUSERDEF(pair[1]->type_num) || pair[0]->type_num == pair[1]->type_num) {
+    PyArray_Descr *theirs = (PyArray_Descr *)descr;
+    const ho_dtype *ours = PyArray_DescrCheck(descr) ? ho_find_dtype(theirs) : NULL;
+    if (!ours || !PyTypeNum_ISUSERDEF(theirs->type_num) || ours->meta == NPY_DTYPE(theirs)) {
         Py_RETURN_FALSE;
     }
+    PyArray_Descr *const pair[] = {ours->meta->singleton, theirs};
     for (int from = 0; from < 2; from++) {
         const int to = pair[!from]->type_num;
         if (PyArray_RegisterCastFunc(pair[from], to, copy_bits) < 0 ||

@@ -1,5 +1,7 @@
-/* Casts between bfloat16 and str, bytes and StringDType. */
-#include "python/dtype/parts.h"
+#include "python/dtype/casts_text.h"
+
+#include "python/dtype/convert.h"
+#include "python/dtype/element.h"
 
 /* The length that NumPy gives the text of its own floats. */
 enum { TEXT_LENGTH = 32 };
@@ -19,17 +21,16 @@ NPY_CASTING ho_resolve_to_text(struct PyArrayMethodObject_tag *Py_UNUSED(method)
     if (!loop[1]) {
         return _NPY_ERROR_OCCURRED_IN_CAST;
     }
-    loop[0] = (PyArray_Descr *)Py_NewRef(ho_bfloat16_descr());
+    loop[0] = (PyArray_Descr *)Py_NewRef(dtypes[0]->singleton);
     return type == NPY_VSTRING || PyDataType_ELSIZE(loop[1]) >= size ? NPY_SAFE_CASTING
                                                                      : NPY_SAME_KIND_CASTING;
 }
 
 NPY_CASTING ho_resolve_from_text(struct PyArrayMethodObject_tag *Py_UNUSED(method),
-                                 PyArray_DTypeMeta *const *Py_UNUSED(dtypes),
-                                 PyArray_Descr *const *given, PyArray_Descr **loop,
-                                 npy_intp *Py_UNUSED(view_offset)) {
+                                 PyArray_DTypeMeta *const *dtypes, PyArray_Descr *const *given,
+                                 PyArray_Descr **loop, npy_intp *Py_UNUSED(view_offset)) {
     loop[0] = (PyArray_Descr *)Py_NewRef(given[0]);
-    loop[1] = (PyArray_Descr *)Py_NewRef(ho_bfloat16_descr());
+    loop[1] = (PyArray_Descr *)Py_NewRef(dtypes[1]->singleton);
     return NPY_UNSAFE_CASTING;
 }
 

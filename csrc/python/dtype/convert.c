@@ -1,11 +1,11 @@
-/* Between one bfloat16 and Python's numbers or decimal text.
- *
- * A source is first rounded to a double. That misleads the second rounding only when the double is
+/* A source is first rounded to a double. That misleads the second rounding only when the double is
  * halfway between two bfloat16 values, and then the source is compared with it exactly. */
-#include "python/dtype/parts.h"
+#include "python/dtype/convert.h"
 
 #include <float.h>
 #include <numpy/arrayscalars.h>
+
+#include "python/dtype/element.h"
 
 static bool is_halfway(double value) {
     const uint32_t bits = ho_f32_bits(ho_f32_round_to_odd(value));

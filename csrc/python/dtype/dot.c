@@ -1,12 +1,12 @@
-/* np.dot, inner, tensordot, vdot, convolve and correlate.
- *
- * NumPy asks for one element of the result at a time, a row by a column, and reading a column of a
+/* NumPy asks for one element of the result at a time, a row by a column, and reading a column of a
  * C-ordered matrix wastes nearly all of each cache line. But within one call it goes over the same
  * columns for every row. So the first sweep notes where the columns are, and each later one is done
  * as a vector-matrix product, whose results are then handed out one by one. */
-#include "python/dtype/parts.h"
+#include "python/dtype/dot.h"
 
 #include "cpu/product.h"
+#include "python/dtype/dtype.h"
+#include "python/dtype/element.h"
 #include "python/fp_flags.h"
 
 enum { MAX_RESULTS = 4096, TINY_DEPTH = 4, SHORT_DEPTH = 32 };

@@ -1,9 +1,7 @@
-/* A DType-API class with a legacy type number, on NumPy 2.4.
- *
- * Without a type number, einsum misreads the dtype and np.save pickles it; without the DType API,
+/* Without a type number, einsum misreads the dtype and np.save pickles it; without the DType API,
  * Python scalars are not weak. NumPy 2.4 has no call that gives both, so this registers one of each
  * and hands the legacy descriptor over to the new class. */
-#include "python/dtype/parts.h"
+#include "python/dtype/numpy24.h"
 
 enum { LEGACY_FLAG = 1 };
 

@@ -1,39 +1,46 @@
-/* halfops.bfloat16, the scalar type. It inherits from np.floating the operators, which call ufuncs,
- * and takes a short cut only where the result is plain and no exception can arise. */
-#include "python/dtype/parts.h"
+/* A scalar inherits from np.floating the operators, which call ufuncs, and takes a short cut only
+ * where the result is plain and no exception can arise. */
+#include "python/dtype/scalar.h"
 
 #include <numpy/arrayscalars.h>
 
+#include "python/dtype/convert.h"
+#include "python/dtype/element.h"
+
 static double value_of(PyObject *self) { return ho_element_value(((ho_scalar *)self)->bits); }
 
-PyObject *ho_bfloat16_scalar(uint16_t bits) {
-    ho_scalar *scalar = PyObject_New(ho_scalar, &ho_scalar_type);
+static ho_dtype *dtype_of(PyTypeObject *type) {
+    return (ho_dtype *)((char *)type - offsetof(ho_dtype, scalar_type));
+}
+
+static PyObject *from_bits(PyTypeObject *type, uint16_t bits) {
+    ho_scalar *scalar = PyObject_New(ho_scalar, type);
     if (scalar) {
         scalar->bits = bits;
     }
     return (PyObject *)scalar;
 }
 
-static PyObject *from_number(PyObject *object) {
+static PyObject *from_number(PyTypeObject *type, PyObject *object) {
     double value;
     uint16_t bits;
     if (ho_object_to_double(object, &value) < 0 || ho_round_and_report(value, &bits) < 0) {
         return NULL;
     }
-    return ho_bfloat16_scalar(bits);
+    return from_bits(type, bits);
 }
 
-static PyObject *scalar_new(PyTypeObject *Py_UNUSED(type), PyObject *args, PyObject *kwargs) {
+static PyObject *scalar_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) {
     static char *positional[] = {"", NULL};
     PyObject *object = Py_False;
     if (!PyArg_ParseTupleAndKeywords(args, kwargs, "|O:bfloat16", positional, &object)) {
         return NULL;
     }
     if (PyFloat_CheckExact(object) || PyLong_Check(object)) {
-        return from_number(object);
+        return from_number(type, object);
     }
     /* Like NumPy's own scalar types, it makes an array of a sequence. */
-    PyArray_Descr *descr = (PyArray_Descr *)Py_NewRef(ho_bfloat16_descr());
+    PyArray_Descr *descr = (PyArray_Descr *)Py_NewRef(dtype_of(type)->meta->singleton);
     PyObject *array = PyArray_FromAny(object, descr, 0, 0, NPY_ARRAY_FORCECAST, NULL);
     return array ? PyArray_Return((PyArrayObject *)array) : NULL;
 }
@@ -41,7 +48,7 @@ static PyObject *scalar_new(PyTypeObject *Py_UNUSED(type), PyObject *args, PyObj
 static PyObject *scalar_str(PyObject *self) { return ho_bf16_to_text(((ho_scalar *)self)->bits); }
 
 static PyObject *scalar_repr(PyObject *self) {
-    return PyUnicode_FromFormat("halfops.bfloat16(%S)", self);
+    return PyUnicode_FromFormat("%s(%S)", Py_TYPE(self)->tp_name, self);
 }
 
 static PyObject *scalar_float(PyObject *self) { return PyFloat_FromDouble(value_of(self)); }
@@ -61,7 +68,7 @@ static Py_hash_t scalar_hash(PyObject *self) {
 /* A finite bfloat16, or a Python number that weak promotion makes one. */
 static bool plain_operand(PyObject *object, double *value) {
     uint16_t bits;
-    if (Py_IS_TYPE(object, &ho_scalar_type)) {
+    if (Py_IS_TYPE(object, &ho_dtypes[0].scalar_type)) {
         *value = value_of(object);
         return isfinite(*value);
     }
@@ -92,7 +99,7 @@ static PyObject *arithmetic(PyObject *left, char operation, PyObject *right, bin
                               : operation == '*' ? a * b
                                                  : a / b;
         if (ho_round_plain(result, &bits)) {
-            return ho_bfloat16_scalar(bits);
+            return from_bits(&ho_dtypes[0].scalar_type, bits);
         }
     }
     return general(left, right);
@@ -115,11 +122,11 @@ static PyObject *scalar_divide(PyObject *a, PyObject *b) {
 }
 
 static PyObject *scalar_negative(PyObject *self) {
-    return ho_bfloat16_scalar(((ho_scalar *)self)->bits ^ 0x8000);
+    return from_bits(Py_TYPE(self), ((ho_scalar *)self)->bits ^ 0x8000);
 }
 
 static PyObject *scalar_absolute(PyObject *self) {
-    return ho_bfloat16_scalar(((ho_scalar *)self)->bits & 0x7fff);
+    return from_bits(Py_TYPE(self), ((ho_scalar *)self)->bits & 0x7fff);
 }
 
 static PyObject *scalar_compare(PyObject *self, PyObject *other, int operation) {
@@ -165,7 +172,7 @@ static PyObject *scalar_round(PyObject *self, PyObject *args, PyObject *kwargs) 
     }
     PyObject *rounded = as_float_does(self, "__round__", digits);
     if (rounded && digits != Py_None) {
-        Py_SETREF(rounded, from_number(rounded));
+        Py_SETREF(rounded, from_number(Py_TYPE(self), rounded));
     }
     return rounded;
 }
@@ -192,24 +199,21 @@ static PyNumberMethods number_methods = {
     .nb_float = scalar_float,
 };
 
-/* Pickles find the type by this name, so it is kept for good. */
-PyTypeObject ho_scalar_type = {
-    .ob_base = {PyObject_HEAD_INIT(NULL) 0},
-    .tp_name = "halfops.bfloat16",
-    .tp_doc = "bfloat16(value=0, /)\n--\n\n"
-              "A float with the range of float32 and 8 bits of precision. Use it as a NumPy dtype.",
-    .tp_basicsize = sizeof(ho_scalar),
-    .tp_flags = Py_TPFLAGS_DEFAULT,
-    .tp_new = scalar_new,
-    .tp_repr = scalar_repr,
-    .tp_str = scalar_str,
-    .tp_hash = scalar_hash,
-    .tp_richcompare = scalar_compare,
-    .tp_as_number = &number_methods,
-    .tp_methods = methods,
-};
-
-int ho_ready_scalar_type(void) {
-    ho_scalar_type.tp_base = &PyFloatingArrType_Type;
-    return PyType_Ready(&ho_scalar_type);
+int ho_ready_scalar_type(ho_dtype *dtype) {
+    dtype->scalar_type = (PyTypeObject){
+        .ob_base = {PyObject_HEAD_INIT(NULL) 0},
+        .tp_name = dtype->full_name,
+        .tp_doc = dtype->doc,
+        .tp_base = &PyFloatingArrType_Type,
+        .tp_basicsize = sizeof(ho_scalar),
+        .tp_flags = Py_TPFLAGS_DEFAULT,
+        .tp_new = scalar_new,
+        .tp_repr = scalar_repr,
+        .tp_str = scalar_str,
+        .tp_hash = scalar_hash,
+        .tp_richcompare = scalar_compare,
+        .tp_as_number = &number_methods,
+        .tp_methods = methods,
+    };
+    return PyType_Ready(&dtype->scalar_type);
 }

@@ -1,7 +1,8 @@
-/* Sorting, comparing, argmax and argmin, as NumPy asks for them. It passes native byte order. */
-#include "python/dtype/parts.h"
+/* NumPy passes these functions native byte order. */
+#include "python/dtype/sort.h"
 
 #include "loops/sort.h"
+#include "python/dtype/element.h"
 
 /* NPY_SORT_DESCENDING, which NumPy has from 2.5 on. */
 enum { DESCENDING = 4 };
@@ -32,7 +33,7 @@ static int sort_or_argsort(PyArrayMethod_Context *context, char *const *data, co
                            const npy_intp *Py_UNUSED(strides), NpyAuxData *Py_UNUSED(auxdata)) {
     const int flags = ((PyArrayMethod_SortParameters *)context->parameters)->flags;
     uint16_t *values = (uint16_t *)data[0];
-    const bool done = NPY_DTYPE(context->descriptors[1]) == &ho_bfloat16_dtype
+    const bool done = NPY_DTYPE(context->descriptors[1]) != &PyArray_IntpDType
                           ? ho_sort(values, *count, flags & DESCENDING, flags & NPY_SORT_STABLE)
                           : ho_argsort(values, (npy_intp *)data[1], *count, flags & DESCENDING);
     return done ? 0 : -1;
@@ -56,13 +57,13 @@ void ho_fill_order_functions(PyArray_ArrFuncs *functions) {
     functions->argsort[NPY_STABLESORT] = argsort_for_lexsort;
 }
 
-int ho_add_sort_methods(void) {
-    PyArray_DTypeMeta *sort_dtypes[] = {&ho_bfloat16_dtype, &ho_bfloat16_dtype};
-    PyArray_DTypeMeta *argsort_dtypes[] = {&ho_bfloat16_dtype, &PyArray_IntpDType};
+int ho_add_sort_methods(ho_dtype *dtype) {
+    PyArray_DTypeMeta *sort_dtypes[] = {dtype->meta, dtype->meta};
+    PyArray_DTypeMeta *argsort_dtypes[] = {dtype->meta, &PyArray_IntpDType};
     PyType_Slot slots[] = {{NPY_METH_get_loop, get_loop}, {0, NULL}};
     PyArrayMethod_Spec specs[] = {
-        {"bfloat16_sort", 1, 1, NPY_NO_CASTING, 0, sort_dtypes, slots},
-        {"bfloat16_argsort", 1, 1, NPY_NO_CASTING, 0, argsort_dtypes, slots},
+        {"halfops_sort", 1, 1, NPY_NO_CASTING, 0, sort_dtypes, slots},
+        {"halfops_argsort", 1, 1, NPY_NO_CASTING, 0, argsort_dtypes, slots},
     };
     PyUFunc_LoopSlot methods[] = {{"sort", &specs[0]}, {"argsort", &specs[1]}, {NULL, NULL}};
     return PyUFunc_AddLoopsFromSpecs(methods);

@@ -1,8 +1,7 @@
-/* Which loop a ufunc call gets when bfloat16 meets another type, or is reduced. */
-#include "python/ufunc/ufuncs.h"
+#include "python/ufunc/promoters.h"
 
-#include "loops/strided.h"
 #include "loops/running_totals.h"
+#include "loops/strided.h"
 #include "python/dtype/dtype.h"
 
 /* Answers with `input` and `output`, either of which may be NULL for no change, wherever the caller

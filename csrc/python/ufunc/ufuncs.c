@@ -3,9 +3,9 @@
 
 #include <stdatomic.h>
 
-#include "loops/running_totals.h"
 #include "core/formats.h"
 #include "loops/function_table.h"
+#include "loops/running_totals.h"
 #include "loops/ufunc_list.h"
 #include "python/dtype/dtype.h"
 #include "python/fp_flags.h"
@@ -229,7 +229,6 @@ static int register_row(const ho_ufunc_row *row) {
     }
     const PyUFuncObject *self = (PyUFuncObject *)ufunc;
     ho_loop loop = {.kernel = row->kernel,
-
                     .inputs = self->nin,
                     .outputs = self->nout,
                     .nanoseconds = row->nanoseconds,

@@ -1,0 +1,179 @@
+/* Makes each row of the table a DType class, and registers it with NumPy. */
+#include "python/dtype/dtype.h"
+
+#include "python/dtype/array_functions.h"
+#include "python/dtype/casts.h"
+#include "python/dtype/constants.h"
+#include "python/dtype/convert.h"
+#include "python/dtype/dot.h"
+#include "python/dtype/element.h"
+#include "python/dtype/numpy24.h"
+#include "python/dtype/promotion.h"
+#include "python/dtype/scalar.h"
+#include "python/dtype/sort.h"
+
+/* NPY_DT_legacy_descriptor_proto, which NumPy 2.4's headers lack, and the first version with it. */
+enum { LEGACY_PROTO_SLOT = 2047, NUMPY_2_5_API_VERSION = 0x16 };
+
+static PyArray_Descr *default_descr(PyArray_DTypeMeta *meta) {
+    return (PyArray_Descr *)Py_NewRef(meta->singleton);
+}
+
+static PyArray_Descr *ensure_canonical(PyArray_Descr *descr) {
+    return PyDataType_ISNOTSWAPPED(descr) ? (PyArray_Descr *)Py_NewRef(descr)
+                                          : PyArray_DescrNewByteorder(descr, NPY_NATIVE);
+}
+
+/* A Python float, as for NumPy's own floats: this is what item() and tolist() give. */
+static PyObject *get_item(PyArray_Descr *descr, char *data) {
+    const uint16_t bits = ho_load_element(data, PyDataType_ISBYTESWAPPED(descr));
+    return PyFloat_FromDouble(ho_element_value(bits));
+}
+
+static int set_item(PyArray_Descr *descr, PyObject *object, char *data) {
+    uint16_t bits;
+    double value;
+    if (Py_IS_TYPE(object, descr->typeobj)) {
+        bits = ((ho_scalar *)object)->bits;
+        value = ho_element_value(bits);
+    } else if (ho_object_to_double(object, &value) < 0 || ho_round_and_report(value, &bits) < 0) {
+        return -1;
+    }
+    ho_note_element(data, value);
+    ho_store_element(data, bits, PyDataType_ISBYTESWAPPED(descr));
+    return 0;
+}
+
+/* In the legacy forms the array is NULL for a native element that stands alone. */
+static PyArray_Descr *descr_of(void *array) {
+    return array ? PyArray_DESCR((PyArrayObject *)array) : ho_bfloat16_descr();
+}
+
+static PyObject *legacy_get_item(void *data, void *array) {
+    return get_item(descr_of(array), data);
+}
+
+static int legacy_set_item(PyObject *value, void *data, void *array) {
+    return set_item(descr_of(array), value, data);
+}
+
+/* The other byte order is spelt as in __array_interface__. Both are keys of np.sctypeDict. */
+static PyObject *name_or_swapped(PyObject *self, const char *format, bool full) {
+    PyArray_Descr *descr = (PyArray_Descr *)self;
+    const ho_dtype *dtype = ho_dtype_of(descr);
+    const char *name = full ? dtype->full_name : ho_info(dtype->format).name;
+    const char size = (char)('0' + ho_format_size(dtype->format));
+    const char swapped[] = {descr->byteorder, descr->kind, size, '\0'};
+    return PyUnicode_FromFormat(format, PyDataType_ISBYTESWAPPED(descr) ? swapped : name);
+}
+
+static PyObject *descr_str(PyObject *self) { return name_or_swapped(self, "%s", false); }
+
+static PyObject *descr_repr(PyObject *self) { return name_or_swapped(self, "dtype('%s')", true); }
+
+/* np.save writes this in the header, so it must be a name that no other package claims. */
+static PyObject *descr_typestr(PyObject *self, void *Py_UNUSED(closure)) {
+    return name_or_swapped(self, "%s", true);
+}
+
+static PyObject *descr_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) {
+    if (PyTuple_GET_SIZE(args) || (kwargs && PyDict_GET_SIZE(kwargs))) {
+        return PyErr_Format(PyExc_TypeError, "%s() takes no arguments", type->tp_name);
+    }
+    return (PyObject *)default_descr((PyArray_DTypeMeta *)type);
+}
+
+static PyGetSetDef descr_attributes[] = {
+    {"str", descr_typestr, NULL, "The name that np.dtype and .npy files know this by.", NULL},
+    {NULL, NULL, NULL, NULL, NULL},
+};
+
+/* Owned for good, or NULL with an exception set. */
+static PyArray_DTypeMeta *make_class(const char *name) {
+    PyTypeObject *type = PyMem_RawCalloc(1, sizeof(PyArray_DTypeMeta));
+    if (!type) {
+        return (PyArray_DTypeMeta *)PyErr_NoMemory();
+    }
+    *type = (PyTypeObject){
+        .ob_base = {PyObject_HEAD_INIT(&PyArrayDTypeMeta_Type) 0},
+        .tp_name = name,
+        .tp_base = &PyArrayDescr_Type,
+        .tp_basicsize = sizeof(_PyArray_LegacyDescr),
+        .tp_flags = Py_TPFLAGS_DEFAULT,
+        .tp_new = descr_new,
+        .tp_str = descr_str,
+        .tp_getset = descr_attributes,
+    };
+    const int status = PyType_Ready(type);
+    /* Set late, so that the class has no __repr__: arrays then print "dtype=bfloat16". */
+    type->tp_repr = descr_repr;
+    return status < 0 ? NULL : (PyArray_DTypeMeta *)type;
+}
+
+static int register_class(ho_dtype *dtype) {
+    dtype->functions = (PyArray_ArrFuncs){.getitem = legacy_get_item, .setitem = legacy_set_item};
+    ho_fill_array_functions(&dtype->functions);
+    dtype->proto = (PyArray_DescrProto){
+        .ob_base = {.ob_type = &PyArrayDescr_Type},
+        .typeobj = &dtype->scalar_type,
+        .kind = dtype->kind,
+        .type = dtype->character,
+        .byteorder = '=',
+        .elsize = ho_format_size(dtype->format),
+        .alignment = ho_format_size(dtype->format),
+        /* NumPy's mark of a shared descriptor. Without it, unpickling a byte-swapped one would
+         * change the byte order of every array of the dtype in the process. */
+        .fields = Py_None,
+        .f = &dtype->functions,
+        .hash = -1,
+    };
+    PyType_Slot slots[] = {
+        {LEGACY_PROTO_SLOT, &dtype->proto},
+        {NPY_DT_default_descr, default_descr},
+        {NPY_DT_ensure_canonical, ensure_canonical},
+        {NPY_DT_common_dtype, ho_common_dtype},
+        {NPY_DT_getitem, get_item},
+        {NPY_DT_setitem, set_item},
+        {NPY_DT_get_constant, ho_get_constant},
+        {0, NULL},
+    };
+    ho_cast_list casts = {.count = 0};
+    ho_list_casts(&casts);
+    PyArrayDTypeMeta_Spec spec = {
+        .typeobj = &dtype->scalar_type,
+        .flags = NPY_DT_NUMERIC,
+        .casts = casts.specs,
+        .slots = slots,
+    };
+    if (PyArray_RUNTIME_VERSION >= NUMPY_2_5_API_VERSION) {
+        return PyArrayInitDTypeMeta_FromSpec(dtype->meta, &spec);
+    }
+    spec.slots++;
+    return ho_register_on_numpy_2_4(dtype->meta, &spec, &dtype->proto);
+}
+
+static int add_dtype(PyObject *module, ho_dtype *dtype) {
+    PyOS_snprintf(dtype->full_name, sizeof dtype->full_name, "halfops.%s",
+                  ho_info(dtype->format).name);
+    if (ho_ready_scalar_type(dtype) < 0 || !(dtype->meta = make_class(dtype->class_name)) ||
+        register_class(dtype) < 0 || ho_add_sort_methods(dtype) < 0 ||
+        PyModule_AddType(module, (PyTypeObject *)dtype->meta) < 0) {
+        return -1;
+    }
+    return PyModule_AddType(module, &dtype->scalar_type);
+}
+
+static PyMethodDef methods[] = {
+    {"add_peer_casts", ho_add_peer_casts, METH_O, NULL},
+    {NULL, NULL, 0, NULL},
+};
+
+int ho_init_dtype(PyObject *module) {
+    for (size_t i = 0; i < ho_dtype_count; i++) {
+        if (add_dtype(module, &ho_dtypes[i]) < 0) {
+            return -1;
+        }
+    }
+    ho_keep_python_scalars_weak();
+    return ho_probe_dot() < 0 ? -1 : PyModule_AddFunctions(module, methods);
+}

@@ -1,0 +1,16 @@
+/* The scalar types, such as halfops.bfloat16. */
+#ifndef HALFOPS_PYTHON_DTYPE_SCALAR_H
+#define HALFOPS_PYTHON_DTYPE_SCALAR_H
+
+#include "python/dtype/dtype.h"
+
+/* NumPy expects the value of a user scalar straight after the object's header. */
+typedef struct {
+    PyObject ob_base;
+    uint16_t bits;
+} ho_scalar;
+
+/* Makes the row's scalar type. Returns 0, or -1 with an exception set. */
+int ho_ready_scalar_type(ho_dtype *dtype);
+
+#endif

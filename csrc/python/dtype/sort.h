@@ -1,0 +1,11 @@
+/* Sorting, comparing, argmax and argmin, as NumPy asks for them. */
+#ifndef HALFOPS_PYTHON_DTYPE_SORT_H
+#define HALFOPS_PYTHON_DTYPE_SORT_H
+
+#include "python/dtype/dtype.h"
+
+void ho_fill_order_functions(PyArray_ArrFuncs *functions);
+/* Returns 0, or -1 with an exception set. */
+int ho_add_sort_methods(ho_dtype *dtype);
+
+#endif
