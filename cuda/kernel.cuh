@@ -2,6 +2,8 @@
 #ifndef HALFOPS_CUDA_KERNEL_CUH
 #define HALFOPS_CUDA_KERNEL_CUH
 
+#define HO_ON_GPU
+
 #include "core/lane.h"
 #include "core/launch.h"
 #include "core/rounding.h"
@@ -48,6 +50,17 @@ HO_DEVICE void locate(const Axis *axes, int ndim, int64_t position, int64_t (&of
             offsets[set] += digit * axes[d].strides[set];
         }
     }
+}
+
+/* The same for one set. */
+template <class Axis>
+HO_DEVICE int64_t offset_of(const Axis *axes, int ndim, int64_t position, int set) {
+    if (ndim == 1) {
+        return position * axes[0].strides[set];
+    }
+    int64_t offsets[HO_COUNT_OF(axes->strides)];
+    locate(axes, ndim, position, offsets);
+    return offsets[set];
 }
 
 /* The number of this thread's i-th piece of work, when each thread of each block takes `pieces`. */

@@ -166,7 +166,7 @@ template <int N> HO_DEVICE void map_dense(const ho_map_launch &p, const ho_map &
     }
 HO_COMMON_MAPS(COMMON_MAP_KERNEL)
 
-HO_KERNEL(ho_map_dense, ho_map_launch, 4) { map_dense<4>(p, p.map); }
+HO_KERNEL(ho_map_dense, ho_map_launch, 4) { map_dense<HO_ANY_PACK>(p, p.map); }
 
 HO_KERNEL(ho_map_strided, ho_strided_map_launch, 4) {
     HO_ROLLED
@@ -182,9 +182,7 @@ HO_KERNEL(ho_map_strided, ho_strided_map_launch, 4) {
 }
 
 HO_DEVICE char *address(const ho_term_item &item, int64_t position) {
-    int64_t offset[1];
-    locate(item.axes, item.ndim, position, offset);
-    return item.data + offset[0];
+    return item.data + offset_of(item.axes, item.ndim, position, 0);
 }
 
 HO_KERNEL(ho_map_weighted_sum, ho_weighted_sum_launch, 4) {

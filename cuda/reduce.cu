@@ -3,15 +3,6 @@
 #include "pack.cuh"
 #include "partials.cuh"
 
-HO_DEVICE int64_t offset_of(const ho_reduce_axis *axes, int ndim, int64_t position, int set) {
-    if (ndim == 1) {
-        return position * axes[0].strides[set];
-    }
-    int64_t offsets[2];
-    locate(axes, ndim, position, offsets);
-    return offsets[set];
-}
-
 template <ho_accumulation A>
 HO_DEVICE void emit(const ho_reduce_launch &p, int64_t output, int64_t slot, ho_partial partial) {
     if (p.partials) {
@@ -182,14 +173,23 @@ template <ho_accumulation A> HO_DEVICE void merge_segments(const ho_reduce_launc
     }
 }
 
-#define REDUCE_KERNELS(A, F)                                                                       \
-    HO_KERNEL(ho_rows_##A##_##F, ho_reduce_launch, HO_##A == HO_VARIANCE ? 2 : 3) {                \
-        reduce_rows<HO_##A, HO_##F>(p);                                                            \
-    }                                                                                              \
-    HO_KERNEL(ho_short_##A##_##F, ho_reduce_launch, 3) { reduce_short<HO_##A, HO_##F>(p); }        \
-    HO_KERNEL(ho_columns_##A##_##F, ho_reduce_launch, 2) { reduce_columns<HO_##A, HO_##F>(p); }
-HO_EACH_REDUCTION(REDUCE_KERNELS)
+template <ho_reduce_layout LAYOUT, ho_accumulation A, ho_format F>
+HO_DEVICE void reduce(const ho_reduce_launch &p) {
+    if constexpr (LAYOUT == HO_BY_ROWS) {
+        reduce_rows<A, F>(p);
+    } else if constexpr (LAYOUT == HO_BY_COLUMNS) {
+        reduce_columns<A, F>(p);
+    } else if constexpr (LAYOUT == HO_SHORT_ROWS) {
+        reduce_short<A, F>(p);
+    } else {
+        merge_segments<A>(p);
+    }
+}
 
-#define MERGE_KERNEL(A, unused)                                                                    \
-    HO_KERNEL(ho_merge_##A, ho_reduce_launch, 2) { merge_segments<HO_##A>(p); }
-HO_EACH_ACCUMULATION(MERGE_KERNEL, )
+HO_CONSTEXPR int resident_blocks(ho_reduce_layout layout, ho_accumulation accumulation) {
+    return layout == HO_SHORT_ROWS || (layout == HO_BY_ROWS && accumulation != HO_VARIANCE) ? 3 : 2;
+}
+
+#define REDUCE_KERNEL(name, layout, A, F)                                                          \
+    HO_KERNEL(ho_##name, ho_reduce_launch, resident_blocks(layout, A)) { reduce<layout, A, F>(p); }
+HO_REDUCE_KERNELS(REDUCE_KERNEL)

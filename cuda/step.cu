@@ -83,7 +83,7 @@ HO_COMMON_STEPS(COMMON_STEP_KERNEL)
 
 HO_KERNEL(ho_step_dense, ho_step_launch, 3) {
     const ho_step_item &item = find_item(p);
-    step_dense<4>(item, item.form);
+    step_dense<HO_ANY_PACK>(item, item.form);
 }
 
 HO_KERNEL(ho_step_strided, ho_step_launch, 3) {

@@ -9,7 +9,7 @@ from halfops._elementwise import cast, isfinite, isinf, isnan, logaddexp, logadd
 from halfops._exchange import asarray, to_dlpack
 from halfops._reductions import argmax, argmin, logsumexp, max, mean, min, norm, std, sum, var
 from halfops._runtime import get_num_threads, set_num_threads, show_config
-from halfops._softmax import log_softmax, softmax
+from halfops._rows import log_softmax, softmax
 from halfops._steps import adagrad_step, adam_step
 from halfops._tabulate import tabulate
 

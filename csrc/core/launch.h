@@ -3,7 +3,7 @@
 #define HALFOPS_CORE_LAUNCH_H
 
 #include "core/map.h"
-#include "core/reduction.h"
+#include "core/rows.h"
 #include "core/step.h"
 
 enum { HO_BLOCK_THREADS = 256, HO_WARP = 32, HO_VECTOR_BYTES = 16 };
@@ -17,14 +17,35 @@ HO_CONSTEXPR int ho_pack_length(const ho_format *formats, int count) {
     return HO_VECTOR_BYTES / size;
 }
 
-/* Reductions. X(accumulation, format), for each of which there are three kernels. */
-#define HO_EACH_ACCUMULATION(X, format)                                                            \
-    X(SUM, format)                                                                                 \
-    X(SQUARE_SUM, format)                                                                          \
-    X(VARIANCE, format) X(LOGSUMEXP, format) X(EXTREME, format) X(ARG_EXTREME, format)
-#define HO_EACH_REDUCTION(X)                                                                       \
-    HO_EACH_ACCUMULATION(X, BF16) HO_EACH_ACCUMULATION(X, F16) HO_EACH_ACCUMULATION(X, F32)
-enum { HO_ACCUMULATIONS = HO_ARG_EXTREME + 1 };
+/* An axis of some arrays, with its stride in each. */
+#define HO_AXIS(sets)                                                                              \
+    struct {                                                                                       \
+        int64_t length, strides[sets];                                                             \
+    }
+
+/* The lists below name every kernel that is made from a template: X(name, traits...). The host
+ * finds a kernel by its family and its traits. */
+
+/* Hand several arguments, in parentheses, through a table's `with`. */
+#define HO_UNPACK(...) __VA_ARGS__
+#define HO_APPLY(macro, ...) macro(__VA_ARGS__)
+
+typedef enum { HO_BY_ROWS, HO_BY_COLUMNS, HO_SHORT_ROWS, HO_SEGMENTS } ho_reduce_layout;
+
+/* X(name, layout, accumulation, format). */
+#define HO_MERGE_KERNEL(X, A) X(merge_##A, HO_SEGMENTS, HO_##A, HO_ABSENT)
+#define HO_REDUCE_LAYOUTS(X, A, F)                                                                 \
+    X(rows_##A##_##F, HO_BY_ROWS, HO_##A, HO_##F)                                                  \
+    X(columns_##A##_##F, HO_BY_COLUMNS, HO_##A, HO_##F)                                            \
+    X(short_##A##_##F, HO_SHORT_ROWS, HO_##A, HO_##F)
+#define HO_REDUCE_FORMAT(with, F, ...) HO_APPLY(HO_REDUCE_LAYOUTS, HO_UNPACK with, F)
+#define HO_REDUCTION(X, A) HO_WIDE_FORMATS(HO_REDUCE_FORMAT, (X, A)) HO_MERGE_KERNEL(X, A)
+#define HO_REDUCE_KERNELS(X)                                                                       \
+    HO_REDUCTION(X, SUM)                                                                           \
+    HO_REDUCTION(X, SQUARE_SUM)                                                                    \
+    HO_REDUCTION(X, VARIANCE)                                                                      \
+    HO_REDUCTION(X, LOGSUMEXP)                                                                     \
+    HO_REDUCTION(X, EXTREME) HO_REDUCTION(X, ARG_EXTREME) HO_MERGE_KERNEL(X, EXPONENTIALS)
 
 /* A thread loads a batch of units before it uses any. A unit is a vector along a row, one element,
  * or HO_COLUMN_WIDTH neighbouring outputs' elements. */
@@ -33,9 +54,7 @@ enum { HO_VECTOR_BATCH = 4, HO_ELEMENT_BATCH = 8, HO_COLUMN_BATCH = 8, HO_COLUMN
 /* Up to this length, on one axis, a thread takes this many outputs. */
 enum { HO_SHORT_LENGTH = 4, HO_SHORT_OUTPUTS = 4 };
 
-typedef struct {
-    int64_t length, strides[2]; /* in the input, and in the output */
-} ho_reduce_axis;
+typedef HO_AXIS(2) ho_reduce_axis; /* in the input, and in the output */
 
 /* A block takes one segment of a tile of outputs. 2^along_bits of its threads share each output:
  * neighbouring threads, or with `by_columns` the most distant ones. */
@@ -54,28 +73,30 @@ typedef struct {
     ho_reduce_axis axes[HO_MAX_DIMS + 1]; /* the kept ones, then the reduced; outermost first */
 } ho_reduce_launch;
 
-/* softmax, with teams as for a reduction: X(name, format, logarithm, vectors). */
-#define HO_EACH_SOFTMAX_OF(X, F)                                                                   \
-    X(softmax, F, false, false)                                                                    \
-    X(softmax_vectors, F, false, true)                                                             \
-    X(log_softmax, F, true, false) X(log_softmax_vectors, F, true, true)
-#define HO_EACH_SOFTMAX(X)                                                                         \
-    HO_EACH_SOFTMAX_OF(X, BF16) HO_EACH_SOFTMAX_OF(X, F16) HO_EACH_SOFTMAX_OF(X, F32)
-enum { HO_SOFTMAX_BATCH = 4 };
+/* Row functions: X(name, rule, format, whether rows are aligned vectors). */
+#define HO_ROW_LAYOUTS(X, RULE, name, F)                                                           \
+    X(name##_##F, HO_##RULE, HO_##F, false) X(name##_vectors_##F, HO_##RULE, HO_##F, true)
+#define HO_ROW_FORMAT(with, F, ...) HO_APPLY(HO_ROW_LAYOUTS, HO_UNPACK with, F)
+#define HO_ROW_FUNCTION(X, RULE, name, ...) HO_WIDE_FORMATS(HO_ROW_FORMAT, (X, RULE, name))
+#define HO_ROW_KERNELS(X) HO_ROW_RULES(HO_ROW_FUNCTION, X)
+enum { HO_ROW_BATCH = 4 };
 
-typedef struct {
-    int64_t length, strides[HO_SOFTMAX_OPERANDS];
-} ho_softmax_axis;
+typedef HO_AXIS(HO_ROW_OPERANDS) ho_row_axis;
 
+/* Blocks, teams and segments are as for a reduction. */
 typedef struct {
-    char *data[HO_SOFTMAX_OPERANDS]; /* The mask may be NULL. */
-    int64_t steps[HO_SOFTMAX_OPERANDS];
+    char *data[HO_ROW_OPERANDS]; /* The mask may be NULL. */
+    int64_t steps[HO_ROW_OPERANDS];
     int64_t rows, length;
+    ho_row_passes passes;
+    /* HO_SUMMARIZE alone writes [rows][segments] of them, and HO_FINISH alone reads [rows]. */
+    ho_partial *partials;
+    unsigned tiles, segments;
     int along_bits;
     bool by_columns;
     int ndim;
-    ho_softmax_axis axes[HO_MAX_DIMS]; /* of the rows' starts */
-} ho_softmax_launch;
+    ho_row_axis axes[HO_MAX_DIMS]; /* of the rows' starts */
+} ho_row_launch;
 
 /* Elementwise work. A thread takes a few packs of consecutive elements, or as many single ones. */
 enum { HO_MAP_PACKS = 2, HO_STRIDED_ELEMENTS = 4 };
@@ -92,9 +113,10 @@ enum { HO_MAP_PACKS = 2, HO_STRIDED_ELEMENTS = 4 };
     X(widen_bf16, HO_CAST, HO_F32, HO_BF16, HO_ABSENT)
 
 /* A stride for each operand, and one for the index in C order. */
-typedef struct {
-    int64_t length, strides[HO_MAP_OPERANDS + 1];
-} ho_map_axis;
+typedef HO_AXIS(HO_MAP_OPERANDS + 1) ho_map_axis;
+
+/* The elements in a pack of a dense kernel that takes its formats as they come. */
+enum { HO_ANY_PACK = 4 };
 
 typedef struct {
     ho_map map;
@@ -109,9 +131,7 @@ typedef struct {
     ho_map_axis axes[HO_MAX_DIMS];
 } ho_strided_map_launch;
 
-typedef struct {
-    int64_t length, strides[1];
-} ho_term_axis;
+typedef HO_AXIS(1) ho_term_axis;
 
 /* An array of a weighted sum, with axes of its own for the elements in C order. */
 typedef struct {
@@ -127,9 +147,7 @@ typedef struct {
     int64_t terms, count;
 } ho_weighted_sum_launch;
 
-typedef struct {
-    int64_t length, strides[HO_SLOTS + 1];
-} ho_step_axis;
+typedef HO_AXIS(HO_SLOTS + 1) ho_step_axis;
 
 /* One parameter. The strided kernel reads `axes`. */
 typedef struct {

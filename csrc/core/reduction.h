@@ -12,12 +12,10 @@ typedef enum {
     HO_SQUARE_SUM,
     HO_VARIANCE,
     HO_LOGSUMEXP,
+    HO_EXPONENTIALS, /* for the row functions alone */
     HO_EXTREME,
     HO_ARG_EXTREME
 } ho_accumulation;
-
-/* The operands of softmax, which is two reductions and a map. */
-enum { HO_SOFTMAX_X, HO_SOFTMAX_OUT, HO_SOFTMAX_MASK, HO_SOFTMAX_OPERANDS };
 
 /* What is done to each element first. HO_SUM takes the first two. The extremes find a maximum, so
  * HO_NEGATED makes them find a minimum. */
@@ -33,15 +31,21 @@ typedef struct {
 
 typedef struct {
     double sum;    /* of values, squares, squared deviations from `center`, or exp(x - center) */
-    double center; /* the mean for HO_VARIANCE, the maximum for HO_LOGSUMEXP */
-    int64_t count; /* of elements for HO_VARIANCE; the index for HO_ARG_EXTREME */
-    int32_t key;   /* of the extreme */
+    double center; /* the mean for HO_VARIANCE, and otherwise the maximum */
+    /* Of elements for HO_VARIANCE; of terms of 1 that the sum leaves out for HO_EXPONENTIALS; the
+     * index for HO_ARG_EXTREME. */
+    int64_t count;
+    int32_t key; /* of the extreme */
 } ho_partial;
 
 /* An accumulation uses either the sum or the key. */
 HO_INLINE bool ho_uses_sum(ho_accumulation a) { return a < HO_EXTREME; }
-HO_INLINE bool ho_uses_center(ho_accumulation a) { return a == HO_VARIANCE || a == HO_LOGSUMEXP; }
-HO_INLINE bool ho_uses_count(ho_accumulation a) { return a == HO_VARIANCE || a == HO_ARG_EXTREME; }
+HO_INLINE bool ho_uses_center(ho_accumulation a) {
+    return a >= HO_VARIANCE && a <= HO_EXPONENTIALS;
+}
+HO_INLINE bool ho_uses_count(ho_accumulation a) {
+    return a == HO_VARIANCE || a == HO_EXPONENTIALS || a == HO_ARG_EXTREME;
+}
 
 /* Keys are signed integers in the order of the floats: -inf at INT32_MIN, -0 below +0, and every
  * NaN above +inf, because the negative ones wrap around. Where an index is kept, all NaNs must
@@ -69,8 +73,10 @@ HO_INLINE vu vf_key(ho_preparation preparation, vf x) {
 
 /* The partial of no elements. */
 HO_INLINE ho_partial ho_empty_partial(ho_accumulation accumulation) {
-    const ho_partial empty = {0, accumulation == HO_LOGSUMEXP ? -INFINITY : 0,
-                              accumulation == HO_ARG_EXTREME ? INT64_MAX : 0, INT32_MIN};
+    const float center = accumulation == HO_LOGSUMEXP      ? -INFINITY
+                         : accumulation == HO_EXPONENTIALS ? -FLT_MAX
+                                                           : 0;
+    const ho_partial empty = {0, center, accumulation == HO_ARG_EXTREME ? INT64_MAX : 0, INT32_MIN};
     return empty;
 }
 
@@ -106,14 +112,30 @@ HO_INLINE ho_partial ho_merge_logsumexp(ho_partial a, ho_partial b) {
     return high;
 }
 
+/* Here a center is never NaN or -inf, and a NaN spreads through the sum. */
+HO_INLINE ho_partial ho_merge_exponentials(ho_partial a, ho_partial b) {
+    ho_partial high = a.center > b.center ? a : b;
+    const ho_partial low = a.center > b.center ? b : a;
+    if (low.center == high.center) {
+        high.sum += low.sum;
+        high.count += low.count;
+    } else {
+        high.sum += (low.sum + (double)low.count) * exp(fmax(low.center - high.center, -700.0));
+    }
+    return high;
+}
+
 HO_INLINE ho_partial ho_merge(ho_accumulation accumulation, ho_partial a, ho_partial b) {
     switch (accumulation) {
     case HO_VARIANCE: return ho_merge_variance(a, b);
     case HO_LOGSUMEXP: return ho_merge_logsumexp(a, b);
+    case HO_EXPONENTIALS: return ho_merge_exponentials(a, b);
     case HO_EXTREME: a.key = a.key > b.key ? a.key : b.key; return a;
     case HO_ARG_EXTREME: return a.key > b.key || (a.key == b.key && a.count < b.count) ? a : b;
-    default: a.sum += b.sum; return a;
+    case HO_SUM:
+    case HO_SQUARE_SUM: a.sum += b.sum; return a;
     }
+    HO_UNREACHABLE();
 }
 
 /* The result as a double. Not for HO_ARG_EXTREME, whose result is `count`. */

@@ -54,6 +54,9 @@ HO_INLINE void ho_empty_buffer(const ho_blocks *blocks, int k, int64_t start, in
                                bool last, char *buffer) {
     if (blocks->streamed >> k & 1) {
         ho_cpu()->stream(ho_blocks_at(blocks, k, start), buffer, count * blocks->sizes[k], last);
+        if (last) {
+            atomic_fetch_add_explicit(&ho_streamed_writes, 1, memory_order_relaxed);
+        }
     } else if (blocks->arrays) {
         ho_scatter(&blocks->arrays[k], start, buffer, count);
     } else {

@@ -170,13 +170,6 @@ static method choose_method(const ho_product *p) {
     return p->depth >= MIN_DOT_DEPTH ? by_dots : by_elements;
 }
 
-bool ho_product_suits_blas(const ho_product *p) {
-    const double terms = (double)p->rows * (double)p->depth * (double)p->columns;
-    /* Up to this many columns, reading the matrix once for each beats widening it. */
-    const int64_t skinny = p->depth < MIN_DOT_DEPTH ? 1 : p->depth < 512 ? 4 : 8;
-    return ho_min(p->rows, p->columns) > skinny && terms * (double)p->stack >= 8192;
-}
-
 /* np.convolve asks for one of these for each element. */
 static ho_product_notes run_single_dot(const ho_product *p) {
     double total = 0;

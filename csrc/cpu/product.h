@@ -25,9 +25,6 @@ HO_INLINE ho_matrices ho_transposed(ho_matrices m) {
     return (ho_matrices){m.data, m.stack_stride, m.column_stride, m.row_stride};
 }
 
-/* Whether it pays to widen the operands and use a float32 BLAS. */
-bool ho_product_suits_blas(const ho_product *product);
-
 /* Notes about results, for ho_product_flags. They are combined by OR. */
 typedef unsigned ho_product_notes;
 

@@ -5,8 +5,9 @@
 #include <stdatomic.h>
 #include <stdlib.h>
 
+#include "cpu/streaming.h"
 #include "cpu/summarize.h"
-#include "runtime/platform.h"
+#include "plan/copy.h"
 #include "runtime/pool.h"
 
 /* Elements in a panel of rows, or a gathered one: a second pass finds it in the first-level cache.
@@ -93,7 +94,7 @@ static void summarize_box(const reduce_job *job, ho_box box, bool fresh, ho_part
                       .uncached = job->uncached};
     if (job->in_place && (job->by_columns ? box.count : box.length) >= HO_PANEL_MIN) {
         const ho_array *across = job->by_columns ? &plan->reduced : &plan->kept;
-        panel.data = plan->kept.data + ho_offset(&plan->kept, box.output) +
+        panel.data = plan->kept.data + ho_offset(&plan->kept, box.row) +
                      ho_offset(&plan->reduced, box.element);
         panel.stride = innermost(across->strides, across);
         ho_summarize(plan->how, &panel, box.element, fresh, partials);
@@ -107,7 +108,8 @@ static void summarize_box(const reduce_job *job, ho_box box, bool fresh, ho_part
     if (panel.count > box.count) {
         memset(buffer, 0, (size_t)(pitch * box.length * size));
     }
-    ho_gather_box((char *)buffer, plan, box, panel.by_columns, pitch);
+    ho_load_tile(&(ho_tile){(char *)buffer, box, pitch, panel.by_columns}, &plan->kept,
+                 &plan->reduced);
     panel.data = (const char *)buffer;
     panel.stride = pitch * size;
     ho_summarize(plan->how, &panel, box.element, fresh, partials);
@@ -122,8 +124,8 @@ static int64_t summarize_in_streams(const reduce_job *job, ho_box box, ho_partia
         ho_min(box.length, job->element_run - box.element % job->element_run);
     const int64_t each = within_run / HO_ROW_STREAMS / TILE * TILE,
                   size = ho_format_size(plan->how.in);
-    const char *data = plan->kept.data + ho_offset(&plan->kept, box.output) +
-                       ho_offset(&plan->reduced, box.element);
+    const char *data =
+        plan->kept.data + ho_offset(&plan->kept, box.row) + ho_offset(&plan->reduced, box.element);
     for (int64_t i = 0; i < each; i += TILE) {
         const ho_panel panel = {data + i * size, each * size, TILE, HO_ROW_STREAMS,
                                 .uncached = true};
@@ -157,6 +159,9 @@ static unsigned reduce_task(void *context, int64_t task) {
     for (int j = 0; j < HO_PANEL_MIN; j++) {
         ho_set_partial(plan->how.accumulation, &partials, j, (ho_partial){0});
     }
+    if (job->uncached) {
+        atomic_fetch_add_explicit(&ho_streamed_reads, 1, memory_order_relaxed);
+    }
     if (job->uncached && box.count == 1) {
         box.length = end - start;
         box.element += summarize_in_streams(job, box, &partials);
@@ -172,10 +177,10 @@ static unsigned reduce_task(void *context, int64_t task) {
         atomic_store_explicit(&job->settled, segment, memory_order_relaxed);
     }
     if (!job->partials) {
-        ho_write_group(plan, box.output, &partials, box.count);
+        ho_write_group(plan, box.row, &partials, box.count);
     }
     for (int64_t j = 0; job->partials && j < box.count; j++) {
-        job->partials[segment * plan->outputs + box.output + j] =
+        job->partials[segment * plan->outputs + box.row + j] =
             ho_get_partial(plan->how.accumulation, &partials, j);
     }
     return 0;
@@ -196,18 +201,9 @@ static unsigned merge_segments(void *context, int64_t task) {
     return 0;
 }
 
-static void write_empty_results(const ho_reduce_plan *plan) {
-    const ho_partial empty = ho_empty_partial(plan->how.accumulation);
-    const ho_fp_state saved = ho_fp_enter();
-    for (int64_t j = 0; j < plan->outputs; j++) {
-        ho_write_results(plan, j, &empty, 1);
-    }
-    ho_fp_leave(saved);
-}
-
 ho_outcome ho_cpu_reduce(const ho_reduce_plan *plan, bool (*interrupted)(void)) {
     if (plan->length == 0) {
-        write_empty_results(plan);
+        ho_write_empty_results(plan);
         return HO_DONE;
     }
     reduce_job job = {.plan = plan, .settled = INT64_MAX};

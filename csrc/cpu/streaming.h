@@ -16,4 +16,8 @@ HO_INLINE bool ho_is_worth_streaming(const char *out, int64_t bytes, double nano
            ho_is_resident(out + bytes / 2);
 }
 
+/* How many tasks have read several streams, and how many have written past the cache. Neither
+ * changes a result, so only these can show a test that it happened. */
+extern atomic_int_fast64_t ho_streamed_reads, ho_streamed_writes;
+
 #endif

@@ -157,10 +157,12 @@ HO_INLINE ho_partial partial_of(ho_accumulation accumulation, const folds *f, in
     }
     case HO_LOGSUMEXP: return (ho_partial){.sum = sum, .center = f->centers[j].value};
     case HO_EXTREME: return (ho_partial){.key = f->first[j].integer};
-    default:
+    case HO_ARG_EXTREME:
         return (ho_partial){.count = first_index + f->first[j].integer,
                             .key = f->centers[j].integer};
+    case HO_EXPONENTIALS: break;
     }
+    HO_UNREACHABLE();
 }
 
 HO_INLINE void merge_each(ho_accumulation accumulation, const folds *f, int64_t first_index,
@@ -216,5 +218,7 @@ void ho_summarize(ho_reduction how, const ho_panel *panel, int64_t first_index, 
         if (fold_arg_extremes(&f, fresh, partials)) {
             merge_all(HO_ARG_EXTREME, &f, first_index, fresh, partials);
         }
+        break;
+    case HO_EXPONENTIALS: HO_UNREACHABLE();
     }
 }

@@ -6,16 +6,6 @@
 
 enum { BLOCK = 2048 };
 
-ho_array ho_flatten_term(const ho_weighted_sum *sum, const ho_array *array, ho_dims *dims) {
-    dims->ndim = sum->out.ndim;
-    for (int d = 0; d < dims->ndim; d++) {
-        dims->shape[d] = sum->out.shape[d];
-    }
-    ho_broadcast_strides(array, dims->ndim, dims->strides[0]);
-    ho_simplify(dims, 1, false);
-    return ho_view(array, dims, 0);
-}
-
 static unsigned sum_task(void *context, int64_t task) {
     const ho_weighted_sum *sum = context;
     const int64_t start = task * BLOCK,

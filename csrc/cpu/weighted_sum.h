@@ -1,23 +1,8 @@
-/* A weighted sum of arrays, accumulated in double and rounded once. */
+/* Weighted sums on the CPU. */
 #ifndef HALFOPS_CPU_WEIGHTED_SUM_H
 #define HALFOPS_CPU_WEIGHTED_SUM_H
 
-#include "plan/array.h"
-
-typedef struct {
-    ho_array array;
-    double weight;
-} ho_term;
-
-/* The terms broadcast to `out`, which is not empty and may be the very memory of one. */
-typedef struct {
-    ho_array out;
-    const ho_term *terms;
-    int64_t count;
-} ho_weighted_sum;
-
-/* The elements of `array` broadcast to the output, in C order, in as few dimensions as possible. */
-ho_array ho_flatten_term(const ho_weighted_sum *sum, const ho_array *array, ho_dims *dims);
+#include "plan/weighted_sum.h"
 
 /* False if `interrupted`, which may be NULL, stopped it. */
 bool ho_cpu_weighted_sum(ho_weighted_sum *sum, bool (*interrupted)(void));

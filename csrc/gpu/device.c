@@ -1,4 +1,3 @@
-/* A device's context, memory, streams and kernels. */
 #include "gpu/device.h"
 
 #include <stdatomic.h>
@@ -9,7 +8,7 @@ enum { MAX_DEVICES = 64 };
 enum { LARGE = 1 << 24 };
 
 static ho_gpu gpus[MAX_DEVICES];
-static atomic_int_fast64_t launches;
+static atomic_int_fast64_t launches[HO_KERNEL_COUNT];
 
 void ho_gpu_init(void) {
     ho_driver_init();
@@ -19,7 +18,7 @@ void ho_gpu_init(void) {
 }
 
 const char *ho_gpu_architectures(void) { return ho_images.architectures; }
-int64_t ho_gpu_launches(void) { return atomic_load(&launches); }
+int64_t ho_gpu_launches(int index) { return atomic_load(&launches[index]); }
 
 int ho_gpu_count(ho_gpu_call *call) {
     call->gpu = NULL;
@@ -159,31 +158,32 @@ void ho_gpu_download(ho_gpu_call *call, void *to, const void *from, int64_t byte
     }
 }
 
-static const void *find_image(ho_module module) {
-    static const char *const names[HO_MODULES] = {"map", "reduce", "step", "softmax"};
+static void *load_module(ho_gpu_call *call, const char *name) {
     size_t i = 0;
-    while (strcmp(ho_images.modules[i].name, names[module]) != 0) {
+    while (strcmp(ho_images.modules[i].name, name) != 0) {
         i++;
     }
-    return ho_images.modules[i].image;
+    void *loaded;
+    if (!call->gpu->modules[i] &&
+        HO_CU(call, cuModuleLoadData, &loaded, ho_images.modules[i].image)) {
+        call->gpu->modules[i] = loaded;
+    }
+    return call->gpu->modules[i];
 }
 
-ho_gpu_kernel ho_gpu_load(ho_gpu_call *call, ho_module module, const char *const *names,
-                          int index) {
-    ho_gpu *gpu = call->gpu;
-    ho_gpu_kernel *kernel = &gpu->kernels[module][index];
+ho_gpu_kernel ho_gpu_load(ho_gpu_call *call, int index) {
+    ho_gpu_kernel *kernel = &call->gpu->kernels[index];
     if (!kernel->function) {
-        void *loaded;
+        const ho_kernel_row *row = &ho_kernel_rows[index];
+        void *module = load_module(call, row->module), *function;
         int resident;
-        if (!gpu->modules[module] && HO_CU(call, cuModuleLoadData, &loaded, find_image(module))) {
-            gpu->modules[module] = loaded;
-        }
-        if (!HO_CU(call, cuModuleGetFunction, &loaded, gpu->modules[module], names[index]) ||
-            !HO_CU(call, cuOccupancyMaxActiveBlocksPerMultiprocessor, &resident, loaded,
+        if (!HO_CU(call, cuModuleGetFunction, &function, module, row->name) ||
+            !HO_CU(call, cuOccupancyMaxActiveBlocksPerMultiprocessor, &resident, function,
                    HO_BLOCK_THREADS, 0)) {
-            return (ho_gpu_kernel){NULL, 1};
+            return (ho_gpu_kernel){index, NULL, 1};
         }
-        *kernel = (ho_gpu_kernel){loaded, ho_max(1, (int64_t)resident * gpu->multiprocessors)};
+        const int64_t capacity = ho_max(1, (int64_t)resident * call->gpu->multiprocessors);
+        *kernel = (ho_gpu_kernel){index, function, capacity};
     }
     return *kernel;
 }
@@ -197,6 +197,6 @@ void ho_gpu_launch(ho_gpu_call *call, ho_gpu_kernel kernel, int64_t blocks, void
     }
     if (HO_CU(call, cuLaunchKernel, kernel.function, (unsigned)blocks, 1, 1, HO_BLOCK_THREADS, 1, 1,
               0, stream, NULL, extra)) {
-        atomic_fetch_add_explicit(&launches, 1, memory_order_relaxed);
+        atomic_fetch_add_explicit(&launches[kernel.index], 1, memory_order_relaxed);
     }
 }

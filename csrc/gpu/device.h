@@ -1,53 +1,56 @@
-/* The inside of the CUDA back end: the loaded driver, each device's state, and launches. */
+/* A device's context, memory, streams and kernels. Nothing here needs the GIL.
+ *
+ * All work on device arrays goes to the device's legacy default stream, which is also PyTorch's and
+ * CuPy's default. So halfops' own arrays and scratch memory need no ordering among themselves. */
 #ifndef HALFOPS_GPU_DEVICE_H
 #define HALFOPS_GPU_DEVICE_H
 
-#include "core/launch.h"
-#include "gpu/gpu.h"
+#include "gpu/driver.h"
+#include "gpu/images.h"
+#include "gpu/kernels.h"
 #include "runtime/platform.h"
 
-#define HO_DRIVER_POINTER(name, suffix, parameters)                                                \
-    int(*name) parameters; // NOLINT(bugprone-macro-parentheses)
-typedef struct {
-    HO_DRIVER_FUNCTIONS(HO_DRIVER_POINTER)
-} ho_driver_functions;
-extern ho_driver_functions ho_driver;
+#define HO_GPU_STREAM HO_CU_STREAM_LEGACY
 
-/* Loads and starts the driver on first use. Returns the number of devices, or fails the call. */
-int ho_driver_start(ho_gpu_call *call);
-void ho_driver_init(void);
+/* Call once, before anything else here. It does not touch the driver. */
+void ho_gpu_init(void);
 
-void ho_gpu_fail(ho_gpu_call *call, bool out_of_memory, const char *format, ...);
-/* Fails the call unless `status` is success. Returns whether it is. */
-bool ho_gpu_check(ho_gpu_call *call, int status, const char *function);
+/* The architectures that the kernels were compiled for; empty in a build without CUDA. */
+const char *ho_gpu_architectures(void);
+/* How often the kernel at this place in the table has been launched. */
+int64_t ho_gpu_launches(int index);
 
-/* Call the driver and check the status: unless the call has failed, or, to clean up, anyway. */
-#define HO_CU(call, function, ...)                                                                 \
-    ((call)->failed ? false : HO_CU_ANYWAY(call, function, __VA_ARGS__))
-#define HO_CU_ANYWAY(call, function, ...)                                                          \
-    ho_gpu_check(call, ho_driver.function(__VA_ARGS__), #function)
+/* These two start a call of their own, which needs no end. With no device, it fails and says why.
+ */
+int ho_gpu_count(ho_gpu_call *call);
+int ho_gpu_of_pointer(ho_gpu_call *call, const void *pointer);
 
-/* The compiled kernels, one module for each file in cuda/. setup.py generates the definition. */
-typedef struct {
-    const char *architectures;
-    int toolkit_version; /* 1000 * major */
-    struct {
-        const char *name;
-        const void *image;
-    } modules[8];
-} ho_gpu_images;
-extern const ho_gpu_images ho_images;
+/* Takes the device for this thread and makes its primary context current. Always end a call, even
+ * if it failed to begin. ho_gpu_end returns whether all went well. */
+void ho_gpu_begin(ho_gpu_call *call, int device);
+bool ho_gpu_end(ho_gpu_call *call);
 
-typedef enum {
-    HO_MODULE_MAP,
-    HO_MODULE_REDUCE,
-    HO_MODULE_STEP,
-    HO_MODULE_SOFTMAX,
-    HO_MODULES
-} ho_module;
-enum { HO_MAX_KERNELS = 64, HO_STAGING_LANES = 3 };
+/* In stream order. Freeing works after a failure too. */
+void *ho_gpu_allocate(ho_gpu_call *call, int64_t bytes);
+void ho_gpu_free(ho_gpu_call *call, void *memory, int64_t bytes);
+
+/* Makes work queued from now on in stream `then` wait for what is in stream `first`. */
+void ho_gpu_order(ho_gpu_call *call, void *first, void *then);
+/* Block until halfops' stream, or every stream of the device, is idle. They work after a failure.
+ */
+void ho_gpu_wait(ho_gpu_call *call);
+void ho_gpu_wait_for_all(ho_gpu_call *call);
+
+/* Copy dense memory, and return when the host's may be touched again. */
+void ho_gpu_upload(ho_gpu_call *call, void *to, const void *from, int64_t bytes);
+void ho_gpu_download(ho_gpu_call *call, void *to, const void *from, int64_t bytes);
+
+/* The rest is for the other files of this folder. */
+
+enum { HO_STAGING_LANES = 3 };
 
 typedef struct {
+    int index; /* in the table */
     void *function;
     int64_t capacity; /* blocks that the device runs at once */
 } ho_gpu_kernel;
@@ -65,13 +68,13 @@ struct ho_gpu {
     void *context, *pool, *event;
     size_t total_bytes;
     int64_t large_bytes; /* in large allocations that are in use */
-    void *modules[HO_MODULES];
-    ho_gpu_kernel kernels[HO_MODULES][HO_MAX_KERNELS];
+    void *modules[HO_MAX_MODULES];
+    ho_gpu_kernel kernels[HO_KERNEL_COUNT];
     ho_gpu_lane lanes[HO_STAGING_LANES];
 };
 
-/* Kernel `index` of a module, whose kernels have these names. Loaded on first use. */
-ho_gpu_kernel ho_gpu_load(ho_gpu_call *call, ho_module module, const char *const *names, int index);
+/* The kernel at this place in the table. Loaded on first use. */
+ho_gpu_kernel ho_gpu_load(ho_gpu_call *call, int index);
 
 void ho_gpu_launch(ho_gpu_call *call, ho_gpu_kernel kernel, int64_t blocks, void *stream,
                    void *parameters, size_t bytes);
@@ -79,27 +82,5 @@ void ho_gpu_launch(ho_gpu_call *call, ho_gpu_kernel kernel, int64_t blocks, void
 /* Memory for the work in one stream. Freeing NULL does nothing, and works after a failure. */
 void *ho_gpu_scratch(ho_gpu_call *call, int64_t bytes, void *stream);
 void ho_gpu_free_scratch(ho_gpu_call *call, void *memory, void *stream);
-
-/* Whether an address, or a stride, is a multiple of `bytes`. */
-HO_INLINE bool ho_is_multiple(uintptr_t value, int64_t bytes) {
-    return value % (uint64_t)bytes == 0;
-}
-
-/* `lanes` threads could each work alone on `batches` batches. Returns the bits of the number that
- * should share each such job. */
-int ho_choose_team(bool by_columns, int64_t lanes, int64_t batches, int64_t capacity);
-
-/* What ho_gpu_reduce, ho_gpu_map and ho_gpu_steps do, on any stream. With `partials`, a reduction
- * writes one for each output in place of the results. */
-void ho_queue_reduction(ho_gpu_call *call, void *stream, const ho_reduce_plan *plan,
-                        ho_partial *partials);
-void ho_queue_map(ho_gpu_call *call, void *stream, const ho_map *map, const ho_array *arrays,
-                  uint32_t first_index);
-/* `table` is device memory for an ho_step_item for each job, which are then all dense; or NULL. */
-void ho_queue_steps(ho_gpu_call *call, void *stream, const ho_step_job *jobs, int64_t count,
-                    void *table);
-
-/* Loads the kernel for dense arrays of this form, so that queueing it cannot run out of memory. */
-void ho_load_step(ho_gpu_call *call, ho_step_form form);
 
 #endif

@@ -1,9 +1,11 @@
-/* Loading the CUDA driver, and turning its statuses into messages. */
-#include "gpu/device.h"
+#include "gpu/driver.h"
 
 #include <stdarg.h>
 #include <stdatomic.h>
 #include <stdio.h>
+
+#include "gpu/images.h"
+#include "runtime/platform.h"
 
 enum {
     NOT_INITIALIZED = 3,

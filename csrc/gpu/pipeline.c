@@ -2,10 +2,9 @@
 
 #include <stdatomic.h>
 
-#include "plan/copy.h"
 #include "runtime/pool.h"
 
-enum { COPY_TASK = 1 << 16 };
+enum { COPY_TASK = 1 << 16, MANY_LINES = 16 };
 
 static atomic_int_fast64_t staging_bytes = 16 << 20;
 
@@ -74,28 +73,44 @@ void ho_lane_download(const ho_lane *lane, int64_t offset, int64_t bytes) {
           lane->stream);
 }
 
+bool ho_next_tile(ho_boxes *boxes, char *buffer, bool by_columns, ho_tile *tile) {
+    const ho_box box = {boxes->next_row, ho_min(boxes->count, boxes->rows - boxes->next_row),
+                        boxes->next_element,
+                        ho_min(boxes->length, boxes->row_length - boxes->next_element)};
+    *tile = (ho_tile){buffer, box, by_columns ? box.count : box.length, by_columns};
+    boxes->next_element = (box.element + box.length) % boxes->row_length;
+    boxes->next_row += boxes->next_element ? 0 : box.count;
+    return box.count > 0;
+}
+
 typedef struct {
-    char *buffer;
-    const ho_array *array;
-    int64_t start, count;
-    bool scatter;
+    void (*copy)(const void *context, const ho_tile *part);
+    const void *context;
+    ho_tile tile;
+    int size;
+    bool cut_rows;
+    int64_t piece;
 } copy_job;
 
 static unsigned copy_task(void *context, int64_t task) {
     const copy_job *job = context;
-    const int64_t done = task * COPY_TASK, count = ho_min(COPY_TASK, job->count - done);
-    char *buffer = job->buffer + done * ho_format_size(job->array->format);
-    if (job->scatter) {
-        ho_scatter(job->array, job->start + done, buffer, count);
-    } else {
-        ho_gather(buffer, job->array, job->start + done, count);
-    }
+    const int64_t done = task * job->piece;
+    ho_tile part = job->tile;
+    int64_t *extent = job->cut_rows ? &part.box.count : &part.box.length;
+    *extent = ho_min(job->piece, *extent - done);
+    *(job->cut_rows ? &part.box.row : &part.box.element) += done;
+    part.buffer += done * (job->cut_rows == part.by_columns ? 1 : part.pitch) * job->size;
+    job->copy(job->context, &part);
     return 0;
 }
 
-void ho_copy_in_parallel(char *buffer, const ho_array *array, int64_t start, int64_t count,
-                         bool scatter) {
-    copy_job job = {buffer, array, start, count, scatter};
-    ho_parallel(
-        &(ho_work){copy_task, &job, ho_ceil_div(count, COPY_TASK), 0.2 * (double)count, NULL});
+void ho_copy_in_parallel(void (*copy)(const void *context, const ho_tile *part),
+                         const void *context, ho_tile tile, int size) {
+    /* Cuts between the lines, if there are enough of them. */
+    const bool cut_rows = (ho_tile_lines(tile) >= MANY_LINES) != tile.by_columns;
+    const int64_t cut = cut_rows ? tile.box.count : tile.box.length,
+                  other = cut_rows ? tile.box.length : tile.box.count;
+    copy_job job = {copy, context, tile, size, cut_rows, ho_ceil_div(COPY_TASK, other)};
+    ho_parallel(&(ho_work){copy_task, &job, ho_ceil_div(cut, job.piece),
+                           0.2 * (double)(cut * other), NULL});
 }

@@ -4,6 +4,7 @@
 #define HALFOPS_GPU_PIPELINE_H
 
 #include "gpu/device.h"
+#include "plan/copy.h"
 
 /* The two buffers have the same size, and a chunk lies at the same offsets in both. */
 typedef struct {
@@ -25,6 +26,9 @@ typedef struct {
 
 /* The size that chunks should keep to. */
 int64_t ho_staging_bytes(void);
+/* Sets it, and returns the previous one. */
+enum { HO_MIN_STAGING_BYTES = 4096 };
+int64_t ho_set_staging_bytes(int64_t bytes);
 
 /* Allocates all its memory before the first `send`. */
 void ho_run_pipeline(ho_gpu_call *call, const ho_pipeline *pipeline);
@@ -32,9 +36,18 @@ void ho_run_pipeline(ho_gpu_call *call, const ho_pipeline *pipeline);
 void ho_lane_upload(const ho_lane *lane, int64_t offset, int64_t bytes);
 void ho_lane_download(const ho_lane *lane, int64_t offset, int64_t bytes);
 
-/* ho_gather, or with `scatter` ho_scatter, on the thread pool: one core cannot keep up with PCIe.
- */
-void ho_copy_in_parallel(char *buffer, const ho_array *array, int64_t start, int64_t count,
-                         bool scatter);
+/* Cuts `rows` rows of `row_length` elements into boxes of up to `count` by `length`. */
+typedef struct {
+    int64_t rows, row_length, count, length;
+    int64_t next_row, next_element;
+} ho_boxes;
+
+/* The next box, as a dense tile in the buffer. False if none is left. */
+bool ho_next_tile(ho_boxes *boxes, char *buffer, bool by_columns, ho_tile *tile);
+
+/* Calls `copy` on parts of a tile, whose elements have `size` bytes, on the thread pool: one core
+ * cannot keep up with PCIe. */
+void ho_copy_in_parallel(void (*copy)(const void *context, const ho_tile *part),
+                         const void *context, ho_tile tile, int size);
 
 #endif

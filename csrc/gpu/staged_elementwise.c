@@ -1,6 +1,7 @@
 /* Maps and optimizer steps on host arrays, on the GPU. A lane holds dense pieces of the operands.
  */
 #include "gpu/pipeline.h"
+#include "gpu/staged.h"
 
 #include "plan/walk.h"
 
@@ -27,13 +28,25 @@ static int64_t offset_in(const piece *part, const ho_walk *walk, unsigned operan
                               element_bytes(walk->arrays, operands & ((1u << k) - 1));
 }
 
+static void gather(const void *array, const ho_tile *tile) {
+    ho_gather(tile->buffer, array, tile->box.element, tile->box.length);
+}
+
+static void scatter(const void *array, const ho_tile *tile) {
+    ho_scatter(array, tile->box.element, tile->buffer, tile->box.length);
+}
+
 /* Copies the `moved` ones of the operands that the piece holds into or out of the pinned buffer. */
 static void copy_piece(const ho_lane *lane, const piece *part, const ho_walk *walk,
-                       unsigned operands, unsigned moved, bool scatter) {
+                       unsigned operands, unsigned moved, bool out) {
     for (int k = 0; operands >> k; k++) {
         if ((operands & moved) >> k & 1) {
-            ho_copy_in_parallel(lane->host + offset_in(part, walk, operands, k), &walk->arrays[k],
-                                part->start, part->count, scatter);
+            const ho_tile tile = {lane->host + offset_in(part, walk, operands, k),
+                                  {0, 1, part->start, part->count},
+                                  part->count,
+                                  false};
+            ho_copy_in_parallel(out ? scatter : gather, &walk->arrays[k], tile,
+                                ho_format_size(walk->arrays[k].format));
         }
     }
 }

@@ -10,7 +10,7 @@
 #include "kernels/ufunc/look_up.h"
 #include "kernels/ufunc/pairs.h"
 #include "kernels/products.h"
-#include "kernels/softmax.h"
+#include "kernels/rows.h"
 #include "kernels/step.h"
 #include "kernels/ufunc/totals.h"
 
@@ -25,8 +25,7 @@ const ho_kernels HO_TARGET_TABLE = {
     .logaddexp = HO_BY_WIDE_FORMAT(logaddexp),
     .logaddexp2 = HO_BY_WIDE_FORMAT(logaddexp2),
     .cast = cast_block,
-    .softmax = {{softmax_bf16, softmax_f16, softmax_f32},
-                {log_softmax_bf16, log_softmax_f16, log_softmax_f32}},
+    .rows = {HO_ROW_RULES(ROW_TABLE_ROW, )},
     .step = step_block,
     .fold = {EACH_FOLD(FOLD_TABLE_ROW)},
     .pairs = {HO_PAIR_FUNCTIONS(PAIR_ENTRY)},

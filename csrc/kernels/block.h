@@ -2,7 +2,7 @@
 #ifndef HALFOPS_KERNELS_BLOCK_H
 #define HALFOPS_KERNELS_BLOCK_H
 
-#include "core/reduction.h"
+#include "core/rows.h"
 
 /* Contiguous elements of several operands, from an elementwise walk. */
 typedef struct {
@@ -56,9 +56,9 @@ typedef union {
 typedef void (*ho_fold_kernel)(const ho_panel *panel, const ho_word *centers, const float *scales,
                                ho_word *out);
 
-/* Rows for softmax, in strips of `steps` times HO_STRIP_WIDTH contiguous elements. If `joined`,
- * there are `count` strips, at most HO_STRIP_WIDTH, and each is one row. Otherwise there is one, of
- * HO_STRIP_WIDTH interleaved rows. The output may be the input. */
+/* Rows, or pieces of them, in strips of `steps` times HO_STRIP_WIDTH contiguous elements. If
+ * `joined`, there are `count` strips, at most HO_STRIP_WIDTH, and each is one row. Otherwise there
+ * is one, of HO_STRIP_WIDTH interleaved rows. The output may be the input. */
 enum { HO_STRIP_WIDTH = 32 };
 typedef struct {
     const char *x;
@@ -67,7 +67,11 @@ typedef struct {
     int64_t steps;
     int count;
     bool joined;
-    /* Room for a float for each element, or NULL to have softmax compute its exponentials twice. */
+    ho_row_passes passes;
+    /* One for each row, in an order of the kernel's. HO_SUMMARIZE alone writes them, and HO_FINISH
+     * alone reads them. */
+    ho_partial *partials;
+    /* With both passes, room for a float for each element; or NULL, to compute the terms twice. */
     float *kept;
 } ho_strips;
 

@@ -31,7 +31,7 @@ typedef struct {
     unsigned (*cast)(const ho_cast *cast, const ho_block *block);
     void (*step)(const ho_step_form *form, const ho_step_scalars *scalars, const ho_block *block);
     ho_fold_kernel fold[HO_FOLDS][HO_WIDE_COUNT];
-    void (*softmax[2][HO_WIDE_COUNT])(const ho_strips *strips); /* and log_softmax */
+    void (*rows[HO_ROW_RULE_COUNT][HO_WIDE_COUNT])(const ho_strips *strips);
 
     /* The bfloat16 ufuncs. */
     ho_pair_kernel pairs[HO_PAIR_COUNT];

@@ -83,3 +83,68 @@ void ho_scatter(const ho_array *array, int64_t start, void *buffer, int64_t coun
     }
     copy(false, buffer, array, start, count);
 }
+
+ho_line ho_tile_line(const ho_tile *tile, const ho_array *starts, const ho_array *along,
+                     int64_t i) {
+    const ho_box box = tile->box;
+    ho_line line = tile->by_columns ? (ho_line){*starts, box.row, box.count}
+                                    : (ho_line){*along, box.element, box.length};
+    line.array.data = starts->data + (tile->by_columns ? ho_offset(along, box.element + i)
+                                                       : ho_offset(starts, box.row + i));
+    return line;
+}
+
+/* Whether a range of an array's elements lies within one run of its innermost axis. */
+HO_INLINE bool is_in_one_run(const ho_array *array, int64_t start, int64_t count) {
+    const int64_t run = array->shape[array->ndim - 1];
+    return array->ndim == 1 || start % run + count <= run;
+}
+
+/* Copies a tile whose lines are contiguous and evenly spaced in the array, or returns false. */
+HO_INLINE bool copy_even_lines(bool to_buffer, ho_tile tile, const ho_array *starts,
+                               const ho_array *along) {
+    const ho_box box = tile.box;
+    const int64_t size = ho_format_size(starts->format);
+    const int64_t across = starts->strides[starts->ndim - 1],
+                  step = along->strides[along->ndim - 1];
+    if (starts->swapped || (tile.by_columns ? across : step) != size ||
+        !is_in_one_run(starts, box.row, box.count) ||
+        !is_in_one_run(along, box.element, box.length)) {
+        return false;
+    }
+    const int64_t stride = tile.by_columns ? step : across;
+    const int64_t bytes = (tile.by_columns ? box.count : box.length) * size;
+    char *const first = starts->data + ho_offset(starts, box.row) + ho_offset(along, box.element);
+    for (int64_t i = 0; i < ho_tile_lines(tile); i++) {
+        char *in_array = first + i * stride, *in_buffer = tile.buffer + i * tile.pitch * size;
+        /* No hardware prefetcher follows a column from page to page. */
+        HO_PREFETCH(in_array, 16 * stride + bytes / 2);
+        HO_PREFETCH(in_array, 16 * stride + bytes - 1);
+        memcpy(to_buffer ? in_buffer : in_array, to_buffer ? in_array : in_buffer, (size_t)bytes);
+    }
+    return true;
+}
+
+HO_INLINE void copy_tile(bool to_buffer, const ho_tile *tile, const ho_array *starts,
+                         const ho_array *along) {
+    if (copy_even_lines(to_buffer, *tile, starts, along)) {
+        return;
+    }
+    for (int64_t i = 0; i < ho_tile_lines(*tile); i++) {
+        const ho_line line = ho_tile_line(tile, starts, along, i);
+        char *buffer = tile->buffer + i * tile->pitch * ho_format_size(starts->format);
+        if (to_buffer) {
+            ho_gather(buffer, &line.array, line.start, line.count);
+        } else {
+            ho_scatter(&line.array, line.start, buffer, line.count);
+        }
+    }
+}
+
+void ho_load_tile(const ho_tile *tile, const ho_array *starts, const ho_array *along) {
+    copy_tile(true, tile, starts, along);
+}
+
+void ho_store_tile(const ho_tile *tile, const ho_array *starts, const ho_array *along) {
+    copy_tile(false, tile, starts, along);
+}

@@ -1,8 +1,8 @@
-/* The part of cpu/reduce.h that does not depend on where the elements are folded. */
-#include "cpu/reduce.h"
+#include "plan/reduce.h"
 
 #include "plan/copy.h"
 #include "runtime/dispatch.h"
+#include "runtime/platform.h"
 
 static void append(ho_dims *dims, int64_t length, int64_t in_stride, int64_t out_stride) {
     dims->shape[dims->ndim] = length;
@@ -45,18 +45,6 @@ void ho_plan_reduction(ho_reduce_plan *plan, ho_reduction how, const ho_array *i
     plan->by_columns = across != 0 && (along == 0 || across < along);
 }
 
-void ho_gather_box(char *buffer, const ho_reduce_plan *plan, ho_box box, bool by_columns,
-                   int64_t pitch) {
-    const ho_array *lines = by_columns ? &plan->reduced : &plan->kept;
-    ho_array line = by_columns ? plan->kept : plan->reduced;
-    const int64_t first = by_columns ? box.element : box.output;
-    for (int64_t i = 0; i < (by_columns ? box.length : box.count); i++) {
-        line.data = lines->data + ho_offset(lines, first + i);
-        ho_gather(buffer + i * pitch * ho_format_size(line.format), &line,
-                  by_columns ? box.output : box.element, by_columns ? box.count : box.length);
-    }
-}
-
 /* Replaces each sum with the result. */
 HO_INLINE void finish_each(ho_accumulation accumulation, ho_reduction how, ho_partials *group,
                            int64_t count) {
@@ -71,7 +59,10 @@ void ho_write_group(const ho_reduce_plan *plan, int64_t first, ho_partials *grou
     case HO_ARG_EXTREME: ho_scatter(&plan->out, first, group->count, count); return;
     case HO_EXTREME: finish_each(HO_EXTREME, how, group, count); break;
     case HO_LOGSUMEXP: finish_each(HO_LOGSUMEXP, how, group, count); break;
-    default: finish_each(HO_SUM, how, group, count);
+    case HO_SUM:
+    case HO_SQUARE_SUM:
+    case HO_VARIANCE: finish_each(HO_SUM, how, group, count); break;
+    case HO_EXPONENTIALS: HO_UNREACHABLE();
     }
     float narrow[HO_MAX_GROUP];
     uint16_t halves[HO_MAX_GROUP];
@@ -105,4 +96,13 @@ void ho_write_results(const ho_reduce_plan *plan, int64_t first, const ho_partia
         }
         ho_write_group(plan, first + done, &group, part);
     }
+}
+
+void ho_write_empty_results(const ho_reduce_plan *plan) {
+    const ho_partial empty = ho_empty_partial(plan->how.accumulation);
+    const ho_fp_state saved = ho_fp_enter();
+    for (int64_t j = 0; j < plan->outputs; j++) {
+        ho_write_results(plan, j, &empty, 1);
+    }
+    ho_fp_leave(saved);
 }

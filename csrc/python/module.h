@@ -29,7 +29,7 @@ int ho_init_cuda(PyObject *module);
 int ho_init_exchange(PyObject *module);
 int ho_init_reductions(PyObject *module);
 int ho_init_elementwise(PyObject *module);
-int ho_init_softmax(PyObject *module);
+int ho_init_rows(PyObject *module);
 int ho_init_weighted_sum(PyObject *module);
 int ho_init_steps(PyObject *module);
 int ho_init_optimizers(PyObject *module);

@@ -185,6 +185,7 @@ def ctrl_c():
     assert_is_interrupted(halfops.logaddexp, rows[: 1 << 14], 0.5)
     assert_is_interrupted(halfops.weighted_sum, [rows[: 1 << 8]] * 1000, [1] * 1000)
     assert_is_interrupted(halfops.softmax, rows[: 1 << 14])
+    assert_is_interrupted(halfops.softmax, np.broadcast_to(row[0], 1 << 30))
 
     # A call that writes to the caller's arrays finishes first.
     grad = rows[: 1 << 10]

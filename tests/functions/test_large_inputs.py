@@ -3,6 +3,8 @@ and outputs that are written past the cache."""
 
 import itertools
 
+import contextlib
+
 import numpy as np
 import pytest
 
@@ -23,6 +25,15 @@ from samples import (
 
 STREAMED_INPUT_BYTES, STREAMED_OUTPUT_BYTES = 1 << 23, 1 << 24
 PERIOD = 10_007
+
+
+@contextlib.contextmanager
+def streaming(kind):
+    """Asserts that the block "reads" several streams, or "writes" past the cache."""
+    before = _core.streamed_tasks()[kind]
+    yield
+    possible = kind == "reads" or _core.get_cpu_target() in ("avx2", "avx512")
+    assert (_core.streamed_tasks()[kind] > before) == possible
 
 
 def repeated(values, count):
@@ -58,7 +69,8 @@ def streamed_views(dtype):
 @pytest.mark.parametrize("name", ["sum", "norm", "max", "argmin"])
 def test_reduction_of_several_streams(name, dtype):
     for x, axis in streamed_views(dtype):
-        check(halfops, name, x, axis)
+        with streaming("reads"):
+            check(halfops, name, x, axis)
         expected = getattr(halfops, name)(x, axis)
         for target, threads in itertools.product(_core.cpu_targets(), [1, 3, 5]):
             _core.set_cpu_target(target)
@@ -71,7 +83,8 @@ def test_several_streams_count_each_element_once_and_keep_its_index():
     x = np.zeros(count, BFLOAT16)
     for found, place in enumerate(np.r_[count - 1 : 0 : -70_001, 0], 1):
         x[place] = 1
-        assert (halfops.sum(x), halfops.argmax(x)) == (found, place)
+        with streaming("reads"):
+            assert (halfops.sum(x), halfops.argmax(x)) == (found, place)
 
 
 @pytest.mark.parametrize("count", [300_000, STREAMED_INPUT_BYTES // 2])
@@ -98,7 +111,8 @@ def test_ufuncs_into_a_large_output(threads, offset):
     for dtype, exact, call in cases:
         whole = np.ones(count + 64, dtype)
         out = whole[offset:][:count]
-        call(out)
+        with streaming("writes"):
+            call(out)
         assert np.array_equal(bits_of(out), repeated(bits_of(array_of(exact, dtype)), count))
         assert (as_float64(np.r_[whole[:offset], whole[offset + count :]]) == 1).all()
 
@@ -106,15 +120,16 @@ def test_ufuncs_into_a_large_output(threads, offset):
 def test_an_error_in_a_large_output_is_reported():
     x = np.ones(STREAMED_OUTPUT_BYTES // 2, BFLOAT16)
     x[-5] = 1e30
-    with np.errstate(over="raise"), pytest.raises(FloatingPointError):
+    with np.errstate(over="raise"), streaming("writes"), pytest.raises(FloatingPointError):
         np.square(x, out=np.ones_like(x))
 
 
 def test_stochastic_cast_does_not_depend_on_how_its_output_is_written():
     x = repeated(random_bits(PERIOD, FLOAT32), STREAMED_OUTPUT_BYTES // 2 + 77)
     outs = np.ones(x.size + 3, BFLOAT16)[3:], np.ones(x.size, BFLOAT16)[::-1]
-    for out in outs:
-        halfops.cast(x, BFLOAT16, rounding="stochastic", seed=1, out=out)
+    with streaming("writes"):
+        for out in outs:
+            halfops.cast(x, BFLOAT16, rounding="stochastic", seed=1, out=out)
     assert np.array_equal(*map(bits_of, outs))
 
 

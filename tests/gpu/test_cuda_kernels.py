@@ -1,15 +1,17 @@
-"""One call of each kind of kernel and plan, compared with the CPU: few enough to run under
+"""Every kernel in the extension's table, compared with the CPU: few enough calls to run under
 compute-sanitizer, and large enough to need many blocks."""
+
+import itertools
 
 import numpy as np
 import pytest
 
 import halfops
+from halfops import _core
 from oracles import as_float64, assert_same_values
+from samples import BFLOAT16, DTYPES, FLOAT32
 
 pytestmark = [pytest.mark.cuda, pytest.mark.parametrize("backend", ["cuda"], indirect=True)]
-
-each_dtype = pytest.mark.parametrize("dtype", [halfops.bfloat16, np.float16, np.float32])
 
 # A view of a flat array that ends where the array does, and the axes to reduce.
 LAYOUTS = {
@@ -28,51 +30,74 @@ def sample(backend, dtype, seed=0):
     return np.random.default_rng(seed).uniform(1, 5, size).astype(dtype)
 
 
-@each_dtype
-@pytest.mark.parametrize("layout", LAYOUTS)
-def test_reductions(backend, dtype, layout):
-    view, axis = LAYOUTS[layout]
-    x = view(sample(backend, dtype))
-    for name in "sum", "var", "norm", "logsumexp", "max", "argmin":
-        actual, expected = (getattr(module, name)(x, axis) for module in (backend, halfops))
-        if name in ("max", "argmin"):
-            np.testing.assert_array_equal(actual, expected, strict=True)
-        else:
-            np.testing.assert_allclose(actual, expected, rtol=2e-5, err_msg=name)
+def run_reductions(backend, dtype):
+    for view, axis in LAYOUTS.values():
+        x = view(sample(backend, dtype))
+        for name in "sum", "var", "norm", "logsumexp", "max", "argmin":
+            actual, expected = (getattr(module, name)(x, axis) for module in (backend, halfops))
+            if name in ("max", "argmin"):
+                np.testing.assert_array_equal(actual, expected, strict=True)
+            else:
+                np.testing.assert_allclose(actual, expected, rtol=2e-5, err_msg=name)
+    # A row that is split has a merge of its own, in this module.
+    compare_rows(backend, sample(backend, dtype)[1:], 0)
 
 
-@each_dtype
-@pytest.mark.parametrize("layout", ["long rows", "rows", "columns"])
-def test_softmax(backend, dtype, layout):
-    view, axis = LAYOUTS[layout]
-    x = view(sample(backend, dtype))
+def compare_rows(backend, x, axis):
     for name in "softmax", "log_softmax":
         actual, expected = (getattr(module, name)(x, axis) for module in (backend, halfops))
-        if dtype == np.float32:
+        if x.dtype == FLOAT32:
             np.testing.assert_allclose(actual, expected, rtol=2e-5, err_msg=name)
         else:
             halfops.testing.assert_max_ulp(actual, expected, 2)  # Each is within one.
 
 
-@each_dtype
-@pytest.mark.parametrize("layout", ["whole", "rows", "strided"])
-def test_elementwise(backend, dtype, layout):
-    a, b = (LAYOUTS[layout][0](sample(backend, dtype, seed)) for seed in (0, 1))
-    a.flat[::7] = np.nan
-    assert_same_values(backend.logaddexp(a, b), halfops.logaddexp(a, b))
-    np.testing.assert_array_equal(backend.isnan(a), np.isnan(as_float64(a)))
-    for target in halfops.bfloat16, np.float16, np.float64:
-        options = {"rounding": "stochastic", "seed": 1}
-        assert_same_values(backend.cast(a, target, **options), halfops.cast(a, target, **options))
+def run_rows(backend, dtype):
+    for layout in "long rows", "rows", "columns", "few columns":
+        view, axis = LAYOUTS[layout]
+        compare_rows(backend, view(sample(backend, dtype)), axis)
 
 
-@each_dtype
-@pytest.mark.parametrize("state", [halfops.bfloat16, np.float32])
-def test_adam_step(backend, dtype, state):
-    def updated(module):
-        arrays = [sample(backend, t, seed) for seed, t in enumerate([dtype, dtype, state, state])]
-        module.adam_step(*(np.split(x, [1, 8, 2000, 4099]) for x in arrays), step=3, lr=0.1)
+def run_maps(backend, dtype):
+    for layout in "whole", "rows", "strided":
+        a, b = (LAYOUTS[layout][0](sample(backend, dtype, seed)) for seed in (0, 1))
+        a.flat[::7] = np.nan
+        np.testing.assert_array_equal(backend.isnan(a), np.isnan(as_float64(a)))
+        calls = [("logaddexp", (a, b), {}), ("logaddexp2", (a, b), {})]
+        calls.append(("weighted_sum", ([a, b[..., :1]], [0.3, -2]), {}))
+        for target in *DTYPES, np.float64:
+            calls.append(("cast", (a, target), {"rounding": "stochastic", "seed": 1}))
+        for name, args, options in calls:
+            assert_same_values(*(getattr(m, name)(*args, **options) for m in (backend, halfops)))
+
+
+def run_steps(backend, dtype):
+    def updated(module, name, slots, state, remainder, view):
+        arrays = [sample(backend, t, seed) for seed, t in enumerate([dtype] * 2 + [state] * slots)]
+        arrays += [np.full(arrays[0].size, 77, np.int16)] * remainder
+        lists = [np.split(view(x), [1, 8, 2000, 4099]) for x in arrays]
+        options = {"remainder": lists.pop()} if remainder else {}
+        getattr(module, name)(*lists, step=3, lr=0.1, **options)
         return arrays
 
-    for actual, expected in zip(updated(backend), updated(halfops), strict=True):
-        assert_same_values(actual, expected)
+    for (name, slots), *case in itertools.product(
+        [("adam_step", 2), ("adagrad_step", 1)],
+        [BFLOAT16, FLOAT32],
+        [False, True] if dtype == BFLOAT16 else [False],
+        [lambda x: x, lambda x: x[::-2]],
+    ):
+        actual, expected = (updated(module, name, slots, *case) for module in (backend, halfops))
+        for ours, theirs in zip(actual, expected, strict=True):
+            np.testing.assert_array_equal(ours.view(np.uint8), theirs.view(np.uint8))
+
+
+CALLS = {"reduce": run_reductions, "rows": run_rows, "map": run_maps, "step": run_steps}
+
+
+@pytest.mark.parametrize("module", sorted({module for module, _, _ in _core.cuda_kernels()}))
+def test_every_kernel(backend, module):
+    before = _core.cuda_kernels()
+    for dtype in DTYPES:
+        CALLS[module](backend, dtype)
+    idle = set(before) & set(_core.cuda_kernels())
+    assert [name for its_module, name, _ in idle if its_module == module] == []

@@ -109,7 +109,9 @@ emulator = Emulator()
 
 def run_fresh(code, **environment):
     """Runs code in a new interpreter that can import the tests' modules."""
-    path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), os.path.dirname(__file__)]))
+    support = os.path.dirname(__file__)
+    folders = [os.environ.get("PYTHONPATH"), support, os.path.join(support, os.pardir, "gpu")]
+    path = os.pathsep.join(filter(None, folders))
     return subprocess.run(
         [sys.executable, "-c", textwrap.dedent(code)],
         env={**os.environ, "PYTHONPATH": path, **environment},

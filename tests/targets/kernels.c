@@ -197,7 +197,7 @@ static void try_fold(int fold, int format) {
     }
 }
 
-static void try_softmax(int format, int log) {
+static void try_rows(int format, int rule) {
     const int steps = 1 + (draw_below(30) ? (int)draw_below(4) : (int)draw_below(400));
     static float kept[2 * 400 * HO_STRIP_WIDTH];
     const bool joined = draw_below(2);
@@ -205,8 +205,22 @@ static void try_softmax(int format, int log) {
     const int pitch = steps * HO_STRIP_WIDTH + 1, stride = pitch * ho_format_size(format);
     char *x = array(format, count * pitch);
     char *out = draw_below(2) ? x : array(format, count * pitch);
-    KERNEL(softmax[log][format])(
-        &(ho_strips){x, out, stride, stride, steps, count, joined, draw_below(2) ? kept : NULL});
+    ho_partial partials[HO_STRIP_WIDTH];
+    ho_strips strips = {x,     out,    stride,         stride,   steps,
+                        count, joined, HO_BOTH_PASSES, partials, NULL};
+    if (draw_below(3) == 0) {
+        strips.passes = HO_SUMMARIZE;
+        KERNEL(rows[rule][format])(&strips);
+        for (int j = 0; j < (joined ? count : HO_STRIP_WIDTH); j++) {
+            digest_array((const char *)&partials[j].sum, HO_F64, 1);
+            digest_array((const char *)&partials[j].center, HO_F64, 1);
+            digest_word((uint64_t)partials[j].count);
+        }
+        strips.passes = HO_FINISH;
+    } else if (draw_below(2)) {
+        strips.kept = kept;
+    }
+    KERNEL(rows[rule][format])(&strips);
 }
 
 #define PAIR_ROW(name, types, ...) {#name, types},
@@ -295,7 +309,7 @@ static const struct {
     {"cast", try_cast, 0, HO_F64 + 1, HO_F64 + 1},
     {"step", try_step, 0, HO_COUNT_OF(common_steps) + 1, 2},
     {"fold", try_fold, 0, HO_FOLDS, HO_WIDE_COUNT},
-    {"softmax", try_softmax, 0, HO_WIDE_COUNT, 2},
+    {"rows", try_rows, 0, HO_WIDE_COUNT, HO_ROW_RULE_COUNT},
     {NULL, try_pair, 0, HO_COUNT_OF(pairs), 1},
     {"look_up", try_look_up, 0, 2, 1},
     {"products", try_products, 0, 2, 1},

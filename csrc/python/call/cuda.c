@@ -15,7 +15,27 @@ static PyObject *cuda_devices(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(i
 }
 
 static PyObject *cuda_launches(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(ignored)) {
-    return PyLong_FromLongLong(ho_gpu_launches());
+    int64_t launches = 0;
+    for (int i = 0; i < HO_KERNEL_COUNT; i++) {
+        launches += ho_gpu_launches(i);
+    }
+    return PyLong_FromLongLong(launches);
+}
+
+/* The module, the name and the number of launches of every kernel. */
+static PyObject *cuda_kernels(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(ignored)) {
+    PyObject *list = PyList_New(HO_KERNEL_COUNT);
+    for (int i = 0; list && i < HO_KERNEL_COUNT; i++) {
+        const ho_kernel_row *row = &ho_kernel_rows[i];
+        PyObject *item =
+            Py_BuildValue("ssL", row->module, row->name, (long long)ho_gpu_launches(i));
+        if (item) {
+            PyList_SET_ITEM(list, i, item);
+        } else {
+            Py_CLEAR(list);
+        }
+    }
+    return list;
 }
 
 static PyObject *cuda_set_staging_bytes(PyObject *Py_UNUSED(module), PyObject *args) {
@@ -59,6 +79,7 @@ static PyObject *to_device(PyObject *Py_UNUSED(module), PyObject *args) {
 static PyMethodDef methods[] = {
     {"to_device", to_device, METH_VARARGS, NULL},
     {"cuda_devices", cuda_devices, METH_NOARGS, NULL},
+    {"cuda_kernels", cuda_kernels, METH_NOARGS, NULL},
     {"cuda_launches", cuda_launches, METH_NOARGS, NULL},
     {"cuda_set_staging_bytes", cuda_set_staging_bytes, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},

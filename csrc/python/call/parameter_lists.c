@@ -1,6 +1,8 @@
 /* Questions about a whole list of arrays, for halfops/optim. */
 #include "python/call/call.h"
 
+#include "cpu/reduce.h"
+
 /* Adds the tuple's arrays, which must all be in one place. */
 static int add_all(ho_call *call, PyObject *arrays, const char *name) {
     for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(arrays); i++) {

@@ -1,6 +1,8 @@
 /* The reductions, for halfops/_reductions.py. */
 #include "python/call/call.h"
 
+#include "cpu/reduce.h"
+
 typedef enum { WHOLE, PER_ELEMENT, PER_FREEDOM } divisor_kind;
 
 /* Python gets each row's number as a constant of the module. */

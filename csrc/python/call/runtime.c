@@ -1,6 +1,7 @@
 /* The thread count and the CPU target, for halfops/_runtime.py. */
 #include "python/module.h"
 
+#include "cpu/streaming.h"
 #include "runtime/dispatch.h"
 #include "runtime/pool.h"
 
@@ -52,12 +53,18 @@ static PyObject *set_cpu_target(PyObject *Py_UNUSED(module), PyObject *argument)
     Py_RETURN_NONE;
 }
 
+static PyObject *streamed_tasks(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(ignored)) {
+    return Py_BuildValue("{sLsL}", "reads", (long long)ho_streamed_reads, "writes",
+                         (long long)ho_streamed_writes);
+}
+
 static PyMethodDef methods[] = {
     {"get_num_threads", get_num_threads, METH_NOARGS, NULL},
     {"set_num_threads", set_num_threads, METH_O, NULL},
     {"cpu_targets", cpu_targets, METH_NOARGS, NULL},
     {"get_cpu_target", get_cpu_target, METH_NOARGS, NULL},
     {"set_cpu_target", set_cpu_target, METH_O, NULL},
+    {"streamed_tasks", streamed_tasks, METH_NOARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
 

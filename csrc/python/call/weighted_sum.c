@@ -1,6 +1,8 @@
 /* weighted_sum, for halfops/_elementwise.py, which has made the weights floats. */
 #include "python/call/call.h"
 
+#include "cpu/weighted_sum.h"
+
 static ho_outcome on_cpu(const ho_call *call, void *sum) {
     return ho_cpu_weighted_sum(sum, call->interrupted) ? HO_DONE : HO_STOPPED;
 }

@@ -1,129 +1,79 @@
-/* The bfloat16 loops of matmul, matvec, vecmat and vecdot. Large products are cut into tiles, which
- * are widened and given to NumPy's float32 matmul. */
+/* The bfloat16 loops of matmul, matvec, vecmat and vecdot. The BLAS for large products is
+ * NumPy's float32 matmul. */
 #include "python/ufunc/ufuncs.h"
 
-#include "cpu/product.h"
+#include "cpu/product_tiles.h"
 #include "python/fp_flags.h"
-#include "runtime/platform.h"
-
-/* A tile is at most TILE square. Thin ones are longer and small ones go together, up to about
- * GROUP_ELEMENTS, to repay the call. */
-enum { TILE = 2048, GROUP_ELEMENTS = 1 << 16 };
 
 /* np.matmul under np.errstate(all="ignore"). Owned for good. */
 static PyObject *quiet_matmul;
 
-/* The float32 memory of one call. As a single block it is reused by malloc from call to call, where
- * several would go back to the system and fault in again. */
+/* The context of the BLAS callbacks, which are called without the GIL. */
 typedef struct {
-    PyObject *owner;
-    float *a, *b, *total, *part;
-} workspace;
+    PyThreadState *thread;
+    PyObject *memory; /* owned */
+} numpy_blas;
 
-/* A C-contiguous array in the workspace, or the transpose of one. */
-static PyObject *view(const workspace *work, float *values, const int64_t shape[3],
-                      bool transposed) {
-    const npy_intp dimensions[] = {shape[0], shape[1], shape[2]};
-    PyObject *array = PyArray_SimpleNewFromData(3, dimensions, NPY_FLOAT, values);
-    if (array && PyArray_SetBaseObject((PyArrayObject *)array, Py_NewRef(work->owner)) < 0) {
+static float *allocate(void *context, int64_t count) {
+    numpy_blas *blas = context;
+    const npy_intp size = count;
+    PyEval_RestoreThread(blas->thread);
+    blas->memory = PyArray_SimpleNew(1, &size, NPY_FLOAT);
+    blas->thread = PyEval_SaveThread();
+    return blas->memory ? PyArray_DATA((PyArrayObject *)blas->memory) : NULL;
+}
+
+static PyObject *view(const numpy_blas *blas, ho_float_matrices m) {
+    const npy_intp dimensions[] = {m.shape[0], m.shape[1], m.shape[2]};
+    PyObject *array = PyArray_SimpleNewFromData(3, dimensions, NPY_FLOAT, m.data);
+    if (array && PyArray_SetBaseObject((PyArrayObject *)array, Py_NewRef(blas->memory)) < 0) {
         Py_CLEAR(array);
     }
-    if (array && transposed) {
+    if (array && m.transposed) {
         Py_SETREF(array, PyArray_SwapAxes((PyArrayObject *)array, 1, 2));
     }
     return array;
 }
 
-/* An array with the values of a tile, laid out in the same order. */
-static PyObject *widen(const workspace *work, float *values, ho_matrices tile, int64_t stack,
-                       int64_t rows, int64_t columns) {
-    const bool transposed = ho_abs(tile.row_stride) < ho_abs(tile.column_stride);
-    const int64_t shape[] = {stack, transposed ? columns : rows, transposed ? rows : columns};
-    PyThreadState *thread = PyEval_SaveThread();
-    ho_widen_matrices(values, transposed ? ho_transposed(tile) : tile, shape);
-    PyEval_RestoreThread(thread);
-    return view(work, values, shape, transposed);
+static bool multiply_floats(void *context, ho_float_matrices a, ho_float_matrices b,
+                            ho_float_matrices out) {
+    numpy_blas *blas = context;
+    PyEval_RestoreThread(blas->thread);
+    PyObject *left = view(blas, a), *right = left ? view(blas, b) : NULL;
+    PyObject *into = right ? view(blas, out) : NULL;
+    PyObject *result =
+        into ? PyObject_CallFunctionObjArgs(quiet_matmul, left, right, into, NULL) : NULL;
+    const bool done = result != NULL;
+    Py_XDECREF(left);
+    Py_XDECREF(right);
+    Py_XDECREF(into);
+    Py_XDECREF(result);
+    blas->thread = PyEval_SaveThread();
+    return done;
 }
 
-static int multiply_tile(const workspace *work, const ho_product *p, ho_product_notes *notes) {
-    const int64_t shape[] = {p->stack, p->rows, p->columns}, size = p->stack * p->rows * p->columns;
-    for (int64_t k = 0; k < p->depth; k += TILE) {
-        const int64_t depth = ho_min(TILE, p->depth - k);
-        PyObject *a =
-            widen(work, work->a, ho_matrices_from(p->a, 0, 0, k), p->stack, p->rows, depth);
-        PyObject *b = a ? widen(work, work->b, ho_matrices_from(p->b, 0, k, 0),
-                                p->b.stack_stride ? p->stack : 1, depth, p->columns)
-                        : NULL;
-        PyObject *out = b ? view(work, k == 0 ? work->total : work->part, shape, false) : NULL;
-        PyObject *result = out ? PyObject_CallFunctionObjArgs(quiet_matmul, a, b, out, NULL) : NULL;
-        Py_XDECREF(a);
-        Py_XDECREF(b);
-        Py_XDECREF(out);
-        if (!result) {
-            return -1;
-        }
-        Py_DECREF(result);
-        for (int64_t i = 0; k > 0 && i < size; i++) {
-            work->total[i] += work->part[i];
-        }
-    }
-    PyThreadState *thread = PyEval_SaveThread();
-    *notes |= ho_narrow_matrices(p->out, work->total, shape);
-    PyEval_RestoreThread(thread);
-    return 0;
-}
-
-static int multiply_by_tiles(const ho_product *p, ho_product_notes *notes) {
-    const int64_t depth = ho_min(p->depth, TILE);
-    const int64_t rows = ho_min(p->rows, ho_max(TILE, GROUP_ELEMENTS / ho_max(depth, p->columns)));
-    const int64_t columns = ho_min(p->columns, ho_max(TILE, GROUP_ELEMENTS / ho_max(depth, rows)));
-    const int64_t largest = ho_max(rows * columns, depth * ho_max(rows, columns));
-    const int64_t group = ho_min(p->stack, ho_max(1, GROUP_ELEMENTS / largest));
-
-    const npy_intp size =
-        group * ((rows + columns) * depth + rows * columns * (p->depth > TILE ? 2 : 1));
-    workspace work = {.owner = PyArray_SimpleNew(1, &size, NPY_FLOAT)};
-    if (!work.owner) {
-        return -1;
-    }
-    work.a = PyArray_DATA((PyArrayObject *)work.owner);
-    work.b = work.a + group * rows * depth;
-    work.total = work.b + group * depth * columns;
-    work.part = work.total + group * rows * columns;
-
-    int status = 0;
-    for (int64_t index = 0; index < p->stack; index += group) {
-        for (int64_t row = 0; row < p->rows; row += rows) {
-            for (int64_t column = 0; column < p->columns && status == 0; column += columns) {
-                const ho_product tile = {ho_min(group, p->stack - index),
-                                         ho_min(rows, p->rows - row),
-                                         p->depth,
-                                         ho_min(columns, p->columns - column),
-                                         ho_matrices_from(p->a, index, row, 0),
-                                         ho_matrices_from(p->b, index, 0, column),
-                                         ho_matrices_from(p->out, index, row, column)};
-                status = multiply_tile(&work, &tile, notes);
-            }
-        }
-    }
-    Py_DECREF(work.owner);
-    return status;
+/* NumPy may or may not have released the GIL. */
+static bool multiply_by_blas(const ho_product *product, ho_product_notes *notes) {
+    const PyGILState_STATE gil = PyGILState_Ensure();
+    numpy_blas blas = {PyEval_SaveThread(), NULL};
+    const bool done =
+        ho_product_by_tiles(product, &(ho_blas){allocate, multiply_floats, &blas}, notes);
+    PyEval_RestoreThread(blas.thread);
+    Py_XDECREF(blas.memory);
+    PyGILState_Release(gil);
+    return done;
 }
 
 static int multiply(const ho_product *product) {
     ho_product_notes notes = 0;
-    int status = 0;
+    bool done = true;
     if (ho_product_suits_blas(product)) {
-        const PyGILState_STATE gil = PyGILState_Ensure();
-        const ho_fp_state saved = ho_fp_enter();
-        status = multiply_by_tiles(product, &notes);
-        ho_fp_leave(saved);
-        PyGILState_Release(gil);
+        done = multiply_by_blas(product, &notes);
     } else {
         notes = ho_product_run(product);
     }
     ho_raise_fp_flags(ho_product_flags(product, notes));
-    return status;
+    return done ? 0 : -1;
 }
 
 /* In each loop, n holds the stack's size and then the core sizes; s holds the three strides along

@@ -1,5 +1,7 @@
 """halfops.softmax and log_softmax, against float64."""
 
+import sys
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -9,6 +11,7 @@ import halfops
 import strategies
 from halfops import _core
 from oracles import as_float64
+from processes import output_of
 from samples import (
     BFLOAT16,
     FLOAT32,
@@ -71,6 +74,74 @@ def test_rows_and_columns(backend, name, dtype):
 @pytest.mark.parametrize("length", [50_257, 270_000])
 def test_long_rows(cpu_target, name, length):
     check(halfops, name, normal((2, length), BFLOAT16, scale=3))
+
+
+def split_shapes(backend):
+    """Rows along the first axis that are too long to be done whole: one, a few, and columns."""
+    backend.use_small_chunks()
+    return backend.scaled(
+        [(300_001,), (1 << 19, 1), (270_000, 3), (8200, 37)], [(9001,), (70_000, 1), (2100, 37)]
+    )
+
+
+@each_dtype
+@each_softmax
+def test_split_rows(backend, name, dtype):
+    for shape in split_shapes(backend):
+        x = normal(shape, dtype, scale=3)
+        check(backend, name, x, 0)
+        mask = np.random.default_rng(0).random(shape) < 0.5
+        mask[: shape[0] // 2] = False
+        out = x.copy()[::-1]
+        getattr(backend, name)(out, 0, where=mask, out=out)
+        check_values(name, out, x[::-1], 0, mask)
+
+
+@each_softmax
+def test_special_values_in_one_piece_of_a_split_row(backend, name):
+    masked = 0 if name == "softmax" else -np.inf
+    for shape in split_shapes(backend)[::2]:
+        x = full(shape, -np.inf, FLOAT32)
+        assert_identical(getattr(backend, name)(x, 0), full(shape, masked, FLOAT32))
+        for place in (7, shape[0] - 7):
+            x = full(shape, -40, FLOAT32)
+            x[place] = 0
+            check(backend, name, x, 0)
+            x[shape[0] // 2] = 0
+            check(backend, name, x, 0)
+            for value in (np.nan, np.inf):
+                x[place], x[1] = value, -np.inf
+                expected = full(shape, np.nan, FLOAT32)
+                expected[1] = masked
+                assert_identical(getattr(backend, name)(x, 0), expected)
+
+
+@pytest.mark.heavy
+@each_softmax
+def test_a_split_row_has_the_same_bits_among_few_rows_and_many(name):
+    """With many, a task takes a whole row, and with few a segment."""
+    columns = normal((8200, 32), BFLOAT16, scale=3)
+    many = np.broadcast_to(columns[:, None], (8200, 210, 32))
+    assert_identical(getattr(halfops, name)(many, 0)[:, -1], getattr(halfops, name)(columns, 0))
+
+
+HIDDEN_COPY = """
+import resource, numpy as np, halfops
+halfops.set_num_threads(2)
+x, mask = np.ones(2**25 + 1, halfops.bfloat16), np.ones(2**25 + 1, bool)
+before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+for width, axis in [(1, 0), (3, 0), (33, 0), (33, 1), (2**18 - 1, 1), (4097, 0)]:
+    view, shown = (a[: a.size // width * width].reshape(-1, width) for a in (x, mask))
+    for where in (None, shown):
+        halfops.softmax(view, axis, where=where, out=view)
+print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before)
+"""
+
+
+@pytest.mark.heavy
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the peak memory in KiB")
+def test_no_row_is_copied_whole():
+    assert int(output_of("-c", HIDDEN_COPY)) < 6 << 10
 
 
 @each_dtype
@@ -163,7 +234,9 @@ def test_no_elements(backend, name):
 
 
 @each_softmax
-@pytest.mark.parametrize("shape", [(150_000,), (150, 1000), (30_000, 5)], ids=str)
+@pytest.mark.parametrize(
+    "shape", [(150_000,), (300_001,), (9000, 40), (150, 1000), (30_000, 5)], ids=str
+)
 def test_same_bits_on_every_target_and_thread_count(name, shape):
     x = normal(shape, FLOAT32, scale=3)
     for axis in range(x.ndim):

@@ -1,10 +1,8 @@
-/* softmax and log_softmax of strips. An element of -inf, which is how a masked one arrives, gives
- * 0 or -inf whatever the others are. Each pass goes over all the strips before the next begins, so
- * that a short row need not wait for its own maximum and sum. */
-#ifndef HALFOPS_KERNELS_SOFTMAX_H
-#define HALFOPS_KERNELS_SOFTMAX_H
+/* The row functions, on strips. Each pass goes over all the strips before the next begins, so that
+ * a short row need not wait for its own statistic. */
+#ifndef HALFOPS_KERNELS_ROWS_H
+#define HALFOPS_KERNELS_ROWS_H
 
-#include "core/elementary.h"
 #include "kernels/block.h"
 #include "kernels/ufunc/pair_arithmetic.h"
 
@@ -112,9 +110,9 @@ HO_INLINE void strip_flush(double *totals, bool joined, int s, vf lanes[STRIP_VE
     }
 }
 
-/* For the logarithm, terms of exactly 1 are counted apart, so that log1p sees the small ones whole.
- * This pass has time to fetch the output, and what is likely to be the next input. */
-HO_INLINE void strip_sums(ho_format format, bool log, ho_strips strips, int s, strip_rows *rows) {
+/* This pass has time to fetch the output, and what is likely to be the next input. */
+HO_INLINE void strip_sums(ho_format format, ho_row_rule rule, ho_strips strips, int s,
+                          strip_rows *rows) {
     const int64_t step_bytes = (int64_t)HO_STRIP_WIDTH * ho_format_size(format);
     const char *x = strips.x + s * strips.x_stride, *out = strips.out + s * strips.out_stride;
     vf maxima[STRIP_VECTORS];
@@ -134,44 +132,46 @@ HO_INLINE void strip_sums(ho_format format, bool log, ho_strips strips, int s, s
             for (int v = 0; v < STRIP_VECTORS; v++) {
                 vf term = vf_exp_nonpositive(
                     vf_sub(strip_load(format, x + step * step_bytes, v), maxima[v]));
-                if (log) {
+                if (ho_row(rule).needs_terms && strips.kept) {
+                    vf_store(strip_kept(strips, s, step, v), term);
+                }
+                if (ho_row(rule).less_one) {
                     const vf one = vf_select(vf_eq(term, vf_set(1)), term, vf_set(0));
                     count[v] = vf_add(count[v], one);
                     term = vf_sub(term, one);
-                } else if (strips.kept) {
-                    vf_store(strip_kept(strips, s, step, v), term);
                 }
                 sum[v] = vf_add(sum[v], term);
             }
         }
         strip_flush(rows->sums, strips.joined, s, sum, start == 0);
-        if (log) {
+        if (ho_row(rule).less_one) {
             strip_flush(rows->ones, strips.joined, s, count, start == 0);
         }
     }
 }
 
 /* Returns whether the factors of the first `count` rows are all finite. */
-HO_INLINE bool strip_factors(bool log, int count, strip_rows *rows) {
+HO_INLINE bool strip_factors(ho_row_rule rule, int count, strip_rows *rows) {
     const int padded = (int)ho_round_up(count, HO_LANES);
     uint32_t unusual = 0;
     for (int i = 0; i < padded; i += HO_LANES) {
         vf_store(rows->factors + i, vf_set(1));
     }
     for (int i = 0; i < count; i++) {
-        rows->factors[i] = (float)(log ? rows->sums[i] + (rows->ones[i] - 1) : rows->sums[i]);
+        rows->factors[i] =
+            ho_row_total(rule, rows->sums[i], ho_row(rule).less_one ? rows->ones[i] : 0);
     }
     for (int i = 0; i < padded; i += HO_LANES) {
         const vf sum = vf_load(rows->factors + i);
         /* The sum of a row that is all -inf lacks its 1. */
-        unusual |= vm_bits(vm_or(vf_isnan(sum), vf_lt(sum, vf_set(log ? 0 : 1))));
-        vf_store(rows->factors + i, log ? vf_log1p(sum) : vf_div(vf_set(1), sum));
+        unusual |= vm_bits(vm_or(vf_isnan(sum), vf_lt(sum, vf_set(ho_row(rule).less_one ? 0 : 1))));
+        vf_store(rows->factors + i, vf_row_factor(rule, sum));
     }
     return !unusual;
 }
 
 /* With `finite`, nothing in the strip is NaN and no row is all -inf. */
-HO_INLINE void strip_write(ho_format format, bool log, bool finite, ho_strips strips, int s,
+HO_INLINE void strip_write(ho_format format, ho_row_rule rule, bool finite, ho_strips strips, int s,
                            const strip_rows *rows) {
     const int64_t step_bytes = (int64_t)HO_STRIP_WIDTH * ho_format_size(format);
     const char *from = strips.x + s * strips.x_stride;
@@ -183,47 +183,62 @@ HO_INLINE void strip_write(ho_format format, bool log, bool finite, ho_strips st
         HO_UNROLL_VECTORS
         for (int v = 0; v < STRIP_VECTORS; v++) {
             const vf x = strip_load(format, from + step * step_bytes, v),
-                     shifted = vf_sub(x, maxima[v]);
-            results[v] = log ? vf_sub(shifted, factors[v])
-                             : vf_mul(finite ? vf_load(strip_kept(strips, s, step, v))
-                                             : vf_exp_nonpositive(shifted),
-                                      factors[v]);
-            if (!finite) {
-                results[v] =
-                    vf_select(vf_eq(x, vf_set(-INFINITY)), vf_set(log ? -INFINITY : 0), results[v]);
-            }
+                     distance = vf_sub(x, maxima[v]);
+            const vf term = finite && ho_row(rule).needs_terms
+                                ? vf_load(strip_kept(strips, s, step, v))
+                                : vf_exp_nonpositive(distance);
+            const vf result = vf_row_finish(rule, distance, term, factors[v]);
+            results[v] = finite ? result : vf_row_unless_masked(rule, x, result);
         }
         strip_store(format, finite, to + step * step_bytes, results);
     }
 }
 
-HO_INLINE void softmax_strips(ho_format format, bool log, ho_strips strips) {
+HO_INLINE void strip_summarize(ho_format format, ho_row_rule rule, ho_strips strips,
+                               strip_rows *rows) {
+    rows->sums[0] = rows->ones[0] = 0;
+    for (int s = 0; s < strips.count; s++) {
+        strip_maxima(format, strips, s, rows->maxima);
+    }
+    for (int s = 0; s < strips.count; s++) {
+        strip_sums(format, rule, strips, s, rows);
+    }
+}
+
+HO_INLINE void row_strips(ho_format format, ho_row_rule rule, ho_strips strips) {
     const int count = strips.joined ? strips.count : HO_STRIP_WIDTH;
     strip_rows rows;
-    rows.sums[0] = rows.ones[0] = 0;
-    for (int s = 0; s < strips.count; s++) {
-        strip_maxima(format, strips, s, rows.maxima);
+    if (strips.passes & HO_SUMMARIZE) {
+        strip_summarize(format, rule, strips, &rows);
     }
-    for (int s = 0; s < strips.count; s++) {
-        strip_sums(format, log, strips, s, &rows);
+    for (int j = 0; strips.passes == HO_FINISH && j < count; j++) {
+        rows.maxima[j] = (float)strips.partials[j].center;
+        rows.sums[j] = strips.partials[j].sum;
+        rows.ones[j] = (double)strips.partials[j].count;
     }
-    const bool finite = strip_factors(log, count, &rows);
+    if (strips.passes == HO_SUMMARIZE) {
+        for (int j = 0; j < count; j++) {
+            const int64_t ones = ho_row(rule).less_one ? (int64_t)rows.ones[j] : 0;
+            strips.partials[j] = (ho_partial){rows.sums[j], rows.maxima[j], ones, 0};
+        }
+        return;
+    }
+    const bool finite = strip_factors(rule, count, &rows);
     for (int s = 0; s < strips.count; s++) {
-        if (finite && (log || strips.kept)) {
-            strip_write(format, log, true, strips, s, &rows);
+        if (finite && (!ho_row(rule).needs_terms || strips.kept)) {
+            strip_write(format, rule, true, strips, s, &rows);
         } else {
-            strip_write(format, log, false, strips, s, &rows);
+            strip_write(format, rule, false, strips, s, &rows);
         }
     }
 }
 
-#define SOFTMAX_KERNEL(name, format, log)                                                          \
-    static void name(const ho_strips *strips) { softmax_strips(format, log, *strips); }
-SOFTMAX_KERNEL(softmax_bf16, HO_BF16, false)
-SOFTMAX_KERNEL(softmax_f16, HO_F16, false)
-SOFTMAX_KERNEL(softmax_f32, HO_F32, false)
-SOFTMAX_KERNEL(log_softmax_bf16, HO_BF16, true)
-SOFTMAX_KERNEL(log_softmax_f16, HO_F16, true)
-SOFTMAX_KERNEL(log_softmax_f32, HO_F32, true)
+#define ROW_KERNEL(RULE, F, ...)                                                                   \
+    static void rows_##RULE##_##F(const ho_strips *strips) {                                       \
+        row_strips(HO_##F, HO_##RULE, *strips);                                                    \
+    }
+#define ROW_KERNELS(with, RULE, ...) HO_WIDE_FORMATS(ROW_KERNEL, RULE)
+HO_ROW_RULES(ROW_KERNELS, )
+#define ROW_TABLE_ROW(with, RULE, ...) HO_BY_WIDE_FORMAT(rows_##RULE),
 
 #endif

@@ -1,4 +1,4 @@
-"""softmax and log_softmax, for host and device arrays alike."""
+"""Functions of whole rows, for host and device arrays alike."""
 
 from typing import Any, SupportsIndex
 
@@ -19,7 +19,7 @@ def softmax(
     `where` is a bool array that broadcasts to `x`. Places where it is false, and elements of -inf,
     take no part and give 0, even if that is the whole row.
     """
-    return _core.softmax(x, axis, where, out, device, False)
+    return _core.rows("softmax", x, axis, where, out, device)
 
 
 def log_softmax(
@@ -32,4 +32,4 @@ def log_softmax(
     device: str | None = None,
 ) -> Any:
     """Return the logarithm of `softmax`, computed directly. Masked places give -inf."""
-    return _core.softmax(x, axis, where, out, device, True)
+    return _core.rows("log_softmax", x, axis, where, out, device)

@@ -1,0 +1,30 @@
+#include "gpu/kernels.h"
+
+#define STEP_ROW(name, ...) {"step", "ho_step_" #name, {HO_COMMON_STEP, {__VA_ARGS__}}},
+#define MAP_ROW(name, ...) {"map", "ho_map_" #name, {HO_COMMON_MAP, {__VA_ARGS__}}},
+#define ROW_ROW(name, ...) {"rows", "ho_" #name, {HO_ROW_KERNEL, {__VA_ARGS__}}},
+#define REDUCE_ROW(name, ...) {"reduce", "ho_" #name, {HO_REDUCE_KERNEL, {__VA_ARGS__}}},
+
+// clang-format off
+const ho_kernel_row ho_kernel_rows[] = {
+    HO_COMMON_STEPS(STEP_ROW)
+    {"step", "ho_step_dense", {.family = HO_DENSE_STEP}},
+    {"step", "ho_step_strided", {.family = HO_STRIDED_STEP}},
+    HO_COMMON_MAPS(MAP_ROW)
+    {"map", "ho_map_dense", {.family = HO_DENSE_MAP}},
+    {"map", "ho_map_strided", {.family = HO_STRIDED_MAP}},
+    {"map", "ho_map_weighted_sum", {.family = HO_WEIGHTED_SUM}},
+    HO_ROW_KERNELS(ROW_ROW)
+    HO_REDUCE_KERNELS(REDUCE_ROW)
+};
+// clang-format on
+_Static_assert(HO_COUNT_OF(ho_kernel_rows) == HO_KERNEL_COUNT, "the count has every row");
+
+int ho_find_kernel(ho_kernel_key key) {
+    for (int i = 0; i < HO_KERNEL_COUNT; i++) {
+        if (memcmp(&ho_kernel_rows[i].key, &key, sizeof key) == 0) {
+            return i;
+        }
+    }
+    return -1;
+}

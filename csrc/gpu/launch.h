@@ -1,0 +1,36 @@
+/* From a plan to launches. The arrays are on the device, and aligned to their elements. */
+#ifndef HALFOPS_GPU_LAUNCH_H
+#define HALFOPS_GPU_LAUNCH_H
+
+#include "gpu/device.h"
+#include "plan/reduce.h"
+#include "plan/rows.h"
+#include "plan/step.h"
+#include "plan/weighted_sum.h"
+
+/* These queue their work on halfops' stream. */
+void ho_gpu_reduce(ho_gpu_call *call, const ho_reduce_plan *plan);
+void ho_gpu_rows(ho_gpu_call *call, const ho_row_plan *plan);
+void ho_gpu_map(ho_gpu_call *call, const ho_map *map, const ho_array arrays[HO_MAP_OPERANDS]);
+void ho_gpu_weighted_sum(ho_gpu_call *call, const ho_weighted_sum *sum);
+void ho_gpu_steps(ho_gpu_call *call, const ho_step_job *jobs, int64_t count);
+
+/* The same on any stream. With `partials`, a reduction writes one for each output in place of the
+ * results. A single pass over rows writes or reads one for each row. */
+void ho_queue_reduction(ho_gpu_call *call, void *stream, const ho_reduce_plan *plan,
+                        ho_partial *partials);
+void ho_queue_rows(ho_gpu_call *call, void *stream, const ho_row_plan *plan, ho_row_passes passes,
+                   ho_partial *partials);
+void ho_queue_map(ho_gpu_call *call, void *stream, const ho_map *map, const ho_array *arrays,
+                  uint32_t first_index);
+/* `table` is device memory for an ho_step_item for each job, which are then all dense; or NULL. */
+void ho_queue_steps(ho_gpu_call *call, void *stream, const ho_step_job *jobs, int64_t count,
+                    void *table);
+
+/* Merges the [outputs][segments] partials at `p->in` into the outputs or the partials of `p`. */
+void ho_queue_merge(ho_gpu_call *call, void *stream, ho_reduce_launch *p);
+
+/* Loads the kernel for dense arrays of this form, so that queueing it cannot run out of memory. */
+void ho_load_step(ho_gpu_call *call, ho_step_form form);
+
+#endif

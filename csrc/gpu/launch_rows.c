@@ -1,0 +1,69 @@
+/* The choice of kernel, teams and segments for a row function on the GPU. */
+#include "gpu/geometry.h"
+#include "gpu/launch.h"
+
+/* Fills in all but the passes and the partials, and returns the kernel. */
+static ho_gpu_kernel describe(ho_gpu_call *call, const ho_row_plan *plan, ho_row_launch *p) {
+    p->rows = plan->rows;
+    p->length = plan->length;
+    p->by_columns = plan->by_columns;
+    p->ndim = plan->dims.ndim;
+    ho_write_axes(p->axes, &plan->dims, HO_ROW_OPERANDS, ~0u, false);
+    bool vectors = true;
+    for (int k = 0; k < HO_ROW_OPERANDS; k++) {
+        p->data[k] = plan->starts[k].data;
+        p->steps[k] = plan->steps[k];
+        vectors &= k == HO_ROW_MASK ||
+                   ho_has_aligned_runs(&plan->along[k], &plan->starts[k], HO_VECTOR_BYTES);
+    }
+    const ho_format format = plan->starts[HO_ROW_X].format;
+    const ho_gpu_kernel kernel = ho_gpu_load(
+        call, ho_find_kernel((ho_kernel_key){HO_ROW_KERNEL, {plan->rule, format, vectors}}));
+    const int batch = HO_ROW_BATCH * (vectors ? HO_VECTOR_BYTES / ho_format_size(format) : 1);
+    const int64_t batches = ho_ceil_div(p->length, batch);
+    p->along_bits = ho_choose_team(p->by_columns, p->rows, batches, kernel.capacity);
+    const int64_t tiles = ho_ceil_div(p->rows, HO_BLOCK_THREADS >> p->along_bits);
+    p->tiles = (unsigned)ho_min(tiles, UINT32_MAX);
+    /* Segments cost two more launches, so there are only as many as fill the device once. */
+    p->segments = (unsigned)ho_max(
+        1, ho_min(kernel.capacity / tiles, (batches >> p->along_bits) / HO_BATCHES));
+    return kernel;
+}
+
+static void launch(ho_gpu_call *call, void *stream, ho_gpu_kernel kernel, ho_row_launch *p,
+                   ho_row_passes passes, ho_partial *partials) {
+    p->passes = passes;
+    p->partials = partials;
+    ho_gpu_launch(call, kernel, (int64_t)p->tiles * p->segments, stream, p, sizeof *p);
+}
+
+void ho_queue_rows(ho_gpu_call *call, void *stream, const ho_row_plan *plan, ho_row_passes passes,
+                   ho_partial *partials) {
+    ho_row_launch p;
+    const ho_gpu_kernel kernel = describe(call, plan, &p);
+    if (p.segments == 1 || passes == HO_FINISH) {
+        launch(call, stream, kernel, &p, passes, partials);
+        return;
+    }
+    /* A partial for each row, and after them one for each segment. */
+    ho_partial *scratch =
+        ho_gpu_scratch(call, p.rows * (1 + p.segments) * (int64_t)sizeof *scratch, stream);
+    if (!scratch) {
+        return;
+    }
+    ho_reduce_launch merge = {.how.accumulation = ho_row(plan->rule).statistic,
+                              .in = (const char *)(scratch + p.rows),
+                              .partials = passes == HO_SUMMARIZE ? partials : scratch,
+                              .outputs = p.rows,
+                              .segments = p.segments};
+    launch(call, stream, kernel, &p, HO_SUMMARIZE, scratch + p.rows);
+    ho_queue_merge(call, stream, &merge);
+    if (passes & HO_FINISH) {
+        launch(call, stream, kernel, &p, HO_FINISH, scratch);
+    }
+    ho_gpu_free_scratch(call, scratch, stream);
+}
+
+void ho_gpu_rows(ho_gpu_call *call, const ho_row_plan *plan) {
+    ho_queue_rows(call, HO_GPU_STREAM, plan, HO_BOTH_PASSES, NULL);
+}
