@@ -2,7 +2,9 @@
 
 #include "python/dtype/dtype.h"
 
-/* The smallest dtype that holds every value of both, with Python's scalars weak. */
+/* The smallest dtype that holds every value of both, with Python's scalars weak. Of several
+ * operands NumPy picks one that answers, and asks it about all the rest. So this answers even where
+ * the other would, as for object. */
 PyArray_DTypeMeta *ho_common_dtype(PyArray_DTypeMeta *self, PyArray_DTypeMeta *other) {
     const ho_dtype *twin = other->singleton ? ho_find_dtype(other->singleton) : NULL;
     if (other == &PyArray_PyLongDType || other == &PyArray_PyFloatDType ||
@@ -19,6 +21,7 @@ PyArray_DTypeMeta *ho_common_dtype(PyArray_DTypeMeta *self, PyArray_DTypeMeta *o
     case NPY_HALF:
     case NPY_SHORT:
     case NPY_USHORT: return NPY_DT_NewRef(&PyArray_FloatDType);
+    case NPY_OBJECT:
     case NPY_STRING:
     case NPY_UNICODE: return NPY_DT_NewRef(other);
     default:
@@ -34,13 +37,14 @@ PyArray_DTypeMeta *ho_common_dtype(PyArray_DTypeMeta *self, PyArray_DTypeMeta *o
  *
  * NumPy asks the first operand's DType for the common one. That of a Python float answers for any
  * dtype with a legacy type number as float16 would, which makes float32 of bfloat16, and the dtype
- * is never asked. No public call changes that. So the DTypes of Python's scalars are made to pass
- * the question on when it is about one of ours. Every other answer stays their own. */
+ * is never asked. That of a Python complex answers too, and is then asked about the other operands,
+ * which it does not know. No public call changes that. So the DTypes of Python's scalars are made
+ * to pass the question on when it is about one of ours. Every other answer stays their own. */
 
 static struct {
     PyArray_DTypeMeta *dtype;
     PyArrayDTypeMeta_CommonDType *common_dtype;
-} originals[2];
+} originals[3];
 
 static PyArray_DTypeMeta *defer_to_ours(PyArray_DTypeMeta *self, PyArray_DTypeMeta *other) {
     for (size_t i = 0; i < ho_dtype_count; i++) {
@@ -48,7 +52,8 @@ static PyArray_DTypeMeta *defer_to_ours(PyArray_DTypeMeta *self, PyArray_DTypeMe
             return (PyArray_DTypeMeta *)Py_NewRef(Py_NotImplemented);
         }
     }
-    return originals[self == originals[1].dtype].common_dtype(self, other);
+    const int index = self == originals[2].dtype ? 2 : self == originals[1].dtype;
+    return originals[index].common_dtype(self, other);
 }
 
 /* dtype_api.h says that the slots are stored in the order of their numbers, from 1. */
@@ -61,7 +66,8 @@ void ho_keep_python_scalars_weak(void) {
     if (*slot_of(&ho_bfloat16_dtype) != ho_common_dtype) {
         return;
     }
-    PyArray_DTypeMeta *const dtypes[] = {&PyArray_PyLongDType, &PyArray_PyFloatDType};
+    PyArray_DTypeMeta *const dtypes[] = {&PyArray_PyLongDType, &PyArray_PyFloatDType,
+                                         &PyArray_PyComplexDType};
     for (size_t i = 0; i < HO_COUNT_OF(dtypes); i++) {
         originals[i].dtype = dtypes[i];
         originals[i].common_dtype = *slot_of(dtypes[i]);

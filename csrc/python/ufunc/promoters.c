@@ -33,18 +33,17 @@ static PyArray_DTypeMeta *refuse_text(void) {
 }
 
 /* A new reference to the common type of the inputs, one of which is bfloat16, or NULL with an
- * exception set. Asked first, Python's float would answer float32 for any legacy user type. */
+ * exception set. bfloat16 goes first, so that NumPy asks it about all the others. */
 static PyArray_DTypeMeta *common_type(PyObject *ufunc, PyArray_DTypeMeta *const given[]) {
     const int inputs = ((PyUFuncObject *)ufunc)->nin;
-    PyArray_DTypeMeta *types[HO_LOOP_OPERANDS];
+    PyArray_DTypeMeta *types[HO_LOOP_OPERANDS] = {&ho_bfloat16_dtype};
     for (int i = 0; i < inputs; i++) {
         if (PyTypeNum_ISSTRING(given[i]->type_num)) {
             return refuse_text();
         }
-        const bool weak = given[i] == &PyArray_PyFloatDType || given[i] == &PyArray_PyLongDType;
-        types[i] = weak ? &ho_bfloat16_dtype : given[i];
+        types[i + 1] = given[i];
     }
-    return PyArray_PromoteDTypeSequence(inputs, types);
+    return PyArray_PromoteDTypeSequence(inputs + 1, types);
 }
 
 static int promote_uniform(PyObject *ufunc, PyArray_DTypeMeta *const given[],
