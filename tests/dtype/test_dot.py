@@ -45,6 +45,7 @@ def test_matrices_in_every_layout(rows, depth, columns, cpu_target):
             check(np.dot, a, b)
 
 
+@pytest.mark.filterwarnings("ignore:numpy.dot received arrays")  # deprecated in NumPy 2.6
 def test_stacks():
     a, b = integers(2, 3, 40), integers(4, 40, 5)
     for operand in (b, b[:1], b[::-1, :, :1], np.broadcast_to(b[0], b.shape), b.transpose(2, 1, 0)):

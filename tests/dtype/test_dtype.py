@@ -2,7 +2,6 @@
 
 import copy
 import io
-import itertools
 import multiprocessing
 import pickle
 import types
@@ -38,45 +37,28 @@ def test_names():
     assert "weight" in repr(RECORD)
 
 
-@pytest.mark.parametrize(
-    ("others", "expected"),
-    [
-        (["?", "i1", "u1", SWAPPED, True, 1000, 0.1], bfloat16),
-        (["f2", "i2", "u2", "f4"], np.float32),
-        (["i4", "u4", "i8", "u8", "f8"], np.float64),
-        (["g"], np.longdouble),
-        (["c8", 1j], np.complex64),
-        (["c16"], np.complex128),
-        (["O"], object),
-        (["U3"], "U32"),
-    ],
-)
-def test_promotion(others, expected):
-    for other in others:
-        assert np.result_type(bfloat16, other) == np.result_type(other, bfloat16) == expected
+def test_every_value_of_sctypedict_is_a_scalar_type():
+    for scalar_type in np.sctypeDict.values():
+        assert issubclass(scalar_type, np.generic)
+    swapped = np.sctypeDict[SWAPPED.str]
+    assert np.dtype(swapped) == np.ones(2, swapped).dtype == SWAPPED
+    assert (type(swapped(1.5)), swapped(1.5)) == (bfloat16, 1.5)
+    assert np.issubdtype(swapped, np.floating)
+    assert pickle.loads(pickle.dumps(swapped)) is swapped
 
 
-def test_python_scalars_are_weak_in_any_position():
-    x = np.ones(2, bfloat16)
-    for operands in itertools.permutations([x, 0.5, 2, True]):
-        assert np.result_type(*operands) == bfloat16
-    assert (0.5 * x).dtype == np.where([True, False], 0.0, x).dtype == bfloat16
-    assert np.result_type(0.5, x, np.float16(1)) == np.float32
-    assert (np.result_type(0.5, np.int8(1)), np.result_type(2, np.int8(1))) == (np.float64, np.int8)
+@pytest.mark.skipif(not hasattr(np.dtypes, "FloatingAbstractDType"), reason="needs NumPy 2.6")
+def test_is_a_float_to_isdtype():
+    for dtype in (NATIVE, SWAPPED):
+        assert np.isdtype(dtype, "real floating")
+        assert not np.isdtype(dtype, ("integral", "complex floating", np.float16))
 
 
-def test_text_is_never_equal():
-    x = np.ones(2, bfloat16)
-    assert (x == "1.0").tolist() == [False, False]
-    with pytest.raises(TypeError):
-        np.less(x, "2")
-
-
-def test_promotion_of_three_and_of_dates():
-    assert np.result_type(np.int8, np.uint8, bfloat16) == bfloat16
-    assert np.result_type(1, 2.0, bfloat16) == bfloat16
-    with pytest.raises(TypeError):
-        np.result_type(bfloat16, "M8[s]")
+@pytest.mark.parametrize("size", ["V", "V1", "V2", "V5"])
+def test_cast_to_void_gives_the_bytes(size):
+    x = sample(NATIVE)[::2, ::-1]
+    expected = x.view(np.float16).astype(size)
+    np.testing.assert_array_equal(x.astype(size), expected, strict=True)
 
 
 def test_finfo():

@@ -59,6 +59,11 @@ EXCEPTIONS = {
     "pandas takes a 2-byte number for float16": ["pd.Series(p).groupby(c).sum().to_numpy()"],
 }
 CAUSES = {call: cause for cause, calls in EXCEPTIONS.items() for call in calls}
+# From NumPy 2.6 on, np.isdtype knows a dtype of another package.
+if hasattr(np.dtypes, "FloatingAbstractDType"):
+    del CAUSES['np.isdtype(x.dtype, "real floating")']
+    del CAUSES["scipy.stats.rankdata(x)"]
+    del CAUSES["scipy.interpolate.CubicSpline(np.sort(x), y)(0.5)"]
 
 
 def read_calls():

@@ -1,14 +1,11 @@
 """halfops beside ml_dtypes and np.ma. Each import order needs an interpreter of its own."""
 
-import subprocess
-import sys
-from pathlib import Path
-
 import numpy as np
 import pytest
 
 import halfops
 from oracles import peer
+from processes import output_of
 
 BOTH = """
 import io, pickle
@@ -42,20 +39,56 @@ assert "halfops" not in repr([ml_dtypes.__loader__, ml_dtypes.__spec__.loader])
 
 
 def run(code):
-    root = Path(halfops.__file__).parents[1]
-    command = [sys.executable, "-W", "error", "-c", code]
-    result = subprocess.run(command, cwd=root, capture_output=True, text=True, check=False)
-    assert result.returncode == 0, result.stderr
+    output_of("-W", "error", "-c", code)
 
 
-@pytest.mark.parametrize(
-    "imports",
-    [
-        "import ml_dtypes, halfops",
-        "import halfops, ml_dtypes",
-        "import halfops, importlib.util as u; assert u.find_spec('ml_dtypes'); import ml_dtypes",
-    ],
-)
+# `pause` stops another thread's import of ml_dtypes, until halfops is loading and a while longer.
+MEANWHILE = """
+import sys, threading, time, numpy
+from concurrent.futures import ThreadPoolExecutor
+from importlib.machinery import ExtensionFileLoader, SourceFileLoader
+begun, method = threading.Event(), {0}.{1}
+def pause(loader, *args):
+    if loader.name.startswith("ml_dtypes") and not begun.is_set():
+        begun.set()
+        while "halfops._import_hooks" not in sys.modules:
+            time.sleep(0.01)
+        time.sleep(0.3)
+    return method(loader, *args)
+{0}.{1} = pause
+other = ThreadPoolExecutor().submit(__import__, "ml_dtypes")
+begun.wait()
+import halfops
+ml_dtypes = other.result()
+"""
+LAZILY = """
+import importlib.util as u, sys
+spec = u.find_spec("ml_dtypes")
+spec.loader = u.LazyLoader(spec.loader)
+ml_dtypes = sys.modules["ml_dtypes"] = u.module_from_spec(spec)
+spec.loader.exec_module(ml_dtypes)
+"""
+IMPORTS = {
+    "before": "import ml_dtypes, halfops",
+    "after": "import halfops, ml_dtypes",
+    "looked for": "import halfops, importlib.util as u; u.find_spec('ml_dtypes'); import ml_dtypes",
+    "by a submodule": "import halfops, ml_dtypes._finfo",
+    "before, reloaded": "import ml_dtypes, halfops, importlib; importlib.reload(ml_dtypes)",
+    "after, reloaded": "import halfops, ml_dtypes, importlib; importlib.reload(ml_dtypes)",
+    "halfops reloaded": "import halfops, ml_dtypes, importlib; importlib.reload(halfops)",
+    "forgotten": "import halfops, ml_dtypes, sys; del sys.modules['ml_dtypes']; import ml_dtypes",
+    "blocked at first": "import sys; sys.modules['ml_dtypes'] = None; import halfops; "
+    "del sys.modules['ml_dtypes']; import ml_dtypes",
+    "lazily, before": f"{LAZILY}import halfops",
+    "lazily, after": f"import halfops{LAZILY}",
+    "meanwhile, found": MEANWHILE.format("SourceFileLoader", "create_module"),
+    "meanwhile, running": MEANWHILE.format("ExtensionFileLoader", "create_module"),
+    "before, by a finder of its own": "import sys, importlib.machinery as m; "
+    "sys.meta_path.insert(0, m.PathFinder); import ml_dtypes, halfops",
+}
+
+
+@pytest.mark.parametrize("imports", IMPORTS.values(), ids=IMPORTS)
 def test_ml_dtypes(imports):
     peer("ml_dtypes")
     run(imports + BOTH)

@@ -1,10 +1,13 @@
 """The scalar type: construction, arithmetic, comparison, hashing and printing."""
 
 import copy
+import io
 import math
 import numbers
 import operator
 import pickle
+import re
+import weakref
 from decimal import Decimal
 from fractions import Fraction
 
@@ -233,6 +236,69 @@ def test_pickle_and_copy_keep_the_bits(protocol):
         for clone in (pickle.loads(pickle.dumps(x, protocol)), copy.copy(x), copy.deepcopy(x)):
             assert type(clone) is bfloat16
             assert clone.tobytes() == x.tobytes()
+
+
+def test_has_the_attributes_of_float16():
+    assert set(dir(np.float16)) <= set(dir(bfloat16))
+    for name in dir(np.float16):
+        assert hasattr(bfloat16(1), name) == hasattr(np.float16(1), name), name
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        bytes,
+        bytearray,
+        np.void,
+        np.bytes_,
+        lambda x: x.data.tobytes(),
+        lambda x: np.frombuffer(x, np.uint16).tolist(),
+        lambda x: [getattr(memoryview(x), name) for name in ("shape", "itemsize", "readonly")],
+    ],
+)
+def test_the_buffer_is_as_that_of_float16(read):
+    bits = np.uint16(0x3F81)
+    assert read(bits.view(bfloat16)) == read(bits.view(np.float16))
+
+
+def test_the_buffer_is_not_written_or_taken_for_a_number():
+    with pytest.raises(TypeError, match="read-write"):
+        io.BytesIO(b"12").readinto(bfloat16(1))
+    assert memoryview(bfloat16(1)).format == "2x"
+
+
+@pytest.mark.parametrize(
+    "expression",
+    [
+        "Sub(1.5), Sub('1.5'), Sub(T(1.5)), Sub(x), T(x), Sub([1.5])",
+        "x + x, 1 - x, x * T(2), -x, +x, abs(x), x < 2, x == T(1.5), round(x, 1), round(x)",
+        "x.dtype == T, np.dtype(Sub) == T, np.array([x, x]), np.full(2, x), np.exp2(x + 0.5)",
+        "str(x), repr(x), f'{x:.2f}', hash(x), x.item(), x.as_integer_ratio(), len(bytes(x))",
+        "copy.copy(x), pickle.loads(pickle.dumps(x)), x.unit, weakref.ref(x)() is x, T(1) % x",
+    ],
+)
+def test_a_subclass_behaves_as_one_of_float16(expression):
+    def describe(base):
+        class Sub(base):
+            def __rmod__(self, other):
+                return "reflected"
+
+        x = Sub(1.5)
+        x.unit = "m"
+        names = {"T": base, "Sub": Sub, "x": x, "weakref": weakref}
+        values = eval(expression, globals() | names)
+        text = repr(
+            [(type(v).__name__, np.asarray(v).dtype.name, np.asarray(v).tolist()) for v in values]
+        )
+        return re.sub(r"(np\.|halfops\.)?b?float16|str\d+", "T", text)
+
+    assert describe(bfloat16) == describe(np.float16)
+
+
+@pytest.mark.parametrize(("legacy", "text"), [("1.25", "1.5"), ("2.1", "halfops.bfloat16(1.5)")])
+def test_repr_obeys_legacy_printing(legacy, text):
+    with np.printoptions(legacy=legacy):
+        assert repr(bfloat16(1.5)) == text
 
 
 def test_item_raises_nothing_for_any_bits():

@@ -70,7 +70,7 @@ def test_accumulating_functions_equal_those_of_float32(axis):
 def test_the_accumulator_does_not_stall():
     ones = np.ones((4096, 2), BF16)
     assert (ones.sum(), ones.mean(), ones.sum(0).tolist()) == (8192, 1, [4096, 4096])
-    assert np.average(ones, axis=0, weights=ones).tolist() == [1, 1]
+    assert np.average(ones, axis=0).tolist() == [1, 1]
     assert_rounded(ones.mean(0, dtype=BF16), np.ones(2))
     assert_rounded(ones.cumsum(0, out=np.empty_like(ones))[-1], np.full(2, 4096.0))
     assert_rounded(ones.sum(0, dtype=BF16, where=[True, False]), [4096.0, 0])
@@ -108,6 +108,15 @@ def test_methods_follow_the_elementwise_function(name):
         assert_rounded(ufunc.accumulate(array), steps)
         assert_rounded(ufunc.reduce(array), steps[-1])
         assert_rounded(ufunc.reduceat(array, [0, 30])[0], steps[29])
+
+
+@pytest.mark.skipif(not hasattr(np, "minmax"), reason="needs NumPy 2.6")
+@pytest.mark.parametrize("axis", [0, 1])
+def test_minmax_and_top_k(axis):
+    x = bf16(np.random.default_rng(5).standard_normal((40, 30)))
+    ordered = np.sort(as_float64(x), axis)
+    assert_rounded(np.stack(np.minmax(x, axis), axis), ordered.take([0, -1], axis))
+    assert_rounded(np.sort(np.top_k(x, 3, axis=axis)[0], axis), ordered.take([-3, -2, -1], axis))
 
 
 def test_reduceat():

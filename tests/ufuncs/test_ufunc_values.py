@@ -22,6 +22,8 @@ FLOAT16_UFUNCS = {
     for ufunc in vars(np._core.umath).values()
     if isinstance(ufunc, np.ufunc) and any("e" in types for types in ufunc.types)
 }
+# Private to np.minmax, which calls min and max for a dtype that has no loop.
+FLOAT16_UFUNCS.pop("minimummaximum", None)
 UNARY = sorted(name for name, ufunc in FLOAT16_UFUNCS.items() if ufunc.nin == 1)
 
 

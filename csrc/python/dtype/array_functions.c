@@ -61,7 +61,18 @@ static int fill_range(void *data, npy_intp count, void *Py_UNUSED(array)) {
     return 0;
 }
 
+/* As for NumPy's own numbers, a void without fields gets the bytes, cut short or padded. */
+static void cast_to_void(void *from, void *to, npy_intp count, void *Py_UNUSED(from_array),
+                         void *to_array) {
+    const npy_intp size = PyArray_ITEMSIZE((PyArrayObject *)to_array);
+    memset(to, 0, (size_t)(size * count));
+    for (npy_intp i = 0; i < count; i++) {
+        memcpy((char *)to + i * size, (char *)from + 2 * i, (size_t)ho_min(size, 2));
+    }
+}
+
 void ho_fill_array_functions(PyArray_ArrFuncs *functions) {
+    functions->cast[NPY_VOID] = cast_to_void;
     functions->copyswap = copy_element;
     functions->copyswapn = ho_copy_elements;
     functions->nonzero = is_nonzero;

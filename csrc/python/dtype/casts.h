@@ -17,7 +17,7 @@ typedef struct {
     } storage[HO_MAX_CASTS];
 } ho_cast_list;
 
-/* Adds to an empty list the casts to and from NumPy's own dtypes. */
+/* Adds to an empty list the dtype's copy, and then its casts to and from NumPy's own. */
 void ho_list_casts(ho_cast_list *list);
 
 /* Registers casts between another package's descriptor and our dtype of the same format. */

@@ -14,6 +14,7 @@
 
 /* NPY_DT_legacy_descriptor_proto, which NumPy 2.4's headers lack, and the first version with it. */
 enum { LEGACY_PROTO_SLOT = 2047, NUMPY_2_5_API_VERSION = 0x16 };
+enum { NUMPY_2_6_API_VERSION = 0x17 };
 
 static PyArray_Descr *default_descr(PyArray_DTypeMeta *meta) {
     return (PyArray_Descr *)Py_NewRef(meta->singleton);
@@ -88,11 +89,23 @@ static PyGetSetDef descr_attributes[] = {
     {NULL, NULL, NULL, NULL, NULL},
 };
 
-/* Owned for good, or NULL with an exception set. */
-static PyArray_DTypeMeta *make_class(const char *name) {
+/* From NumPy 2.6 on, np.isdtype knows a float by this base class. It is on the heap, and so must
+ * its subclasses be. Before that, NumPy's metaclass does not let Python make one. */
+static PyTypeObject *make_float_class(const char *name, newfunc new) {
+#if PY_VERSION_HEX >= 0x030c0000
+    if (PyArray_RUNTIME_VERSION >= NUMPY_2_6_API_VERSION) {
+        PyType_Slot slots[] = {
+            {Py_tp_base, &PyArray_FloatAbstractDType}, {Py_tp_new, new}, {Py_tp_str, descr_str},
+            {Py_tp_getset, descr_attributes},          {0, NULL},
+        };
+        PyType_Spec spec = {name, sizeof(_PyArray_LegacyDescr), 0,
+                            Py_TPFLAGS_DEFAULT | Py_TPFLAGS_IMMUTABLETYPE, slots};
+        return (PyTypeObject *)PyType_FromMetaclass(&PyArrayDTypeMeta_Type, NULL, &spec, NULL);
+    }
+#endif
     PyTypeObject *type = PyMem_RawCalloc(1, sizeof(PyArray_DTypeMeta));
     if (!type) {
-        return (PyArray_DTypeMeta *)PyErr_NoMemory();
+        return (PyTypeObject *)PyErr_NoMemory();
     }
     *type = (PyTypeObject){
         .ob_base = {PyObject_HEAD_INIT(&PyArrayDTypeMeta_Type) 0},
@@ -100,14 +113,21 @@ static PyArray_DTypeMeta *make_class(const char *name) {
         .tp_base = &PyArrayDescr_Type,
         .tp_basicsize = sizeof(_PyArray_LegacyDescr),
         .tp_flags = Py_TPFLAGS_DEFAULT,
-        .tp_new = descr_new,
+        .tp_new = new,
         .tp_str = descr_str,
         .tp_getset = descr_attributes,
     };
-    const int status = PyType_Ready(type);
-    /* Set late, so that the class has no __repr__: arrays then print "dtype=bfloat16". */
-    type->tp_repr = descr_repr;
-    return status < 0 ? NULL : (PyArray_DTypeMeta *)type;
+    return PyType_Ready(type) < 0 ? NULL : type;
+}
+
+/* Owned for good, or NULL with an exception set. */
+static PyArray_DTypeMeta *make_class(const char *name, newfunc new) {
+    PyTypeObject *type = make_float_class(name, new);
+    if (type) {
+        /* Set late, so that the class has no __repr__: arrays then print "dtype=bfloat16". */
+        type->tp_repr = descr_repr;
+    }
+    return (PyArray_DTypeMeta *)type;
 }
 
 static int register_class(ho_dtype *dtype) {
@@ -155,12 +175,58 @@ static int register_class(ho_dtype *dtype) {
 static int add_dtype(PyObject *module, ho_dtype *dtype) {
     PyOS_snprintf(dtype->full_name, sizeof dtype->full_name, "halfops.%s",
                   ho_info(dtype->format).name);
-    if (ho_ready_scalar_type(dtype) < 0 || !(dtype->meta = make_class(dtype->class_name)) ||
-        register_class(dtype) < 0 || ho_add_sort_methods(dtype) < 0 ||
+    if (ho_ready_scalar_type(dtype) < 0 ||
+        !(dtype->meta = make_class(dtype->class_name, descr_new)) || register_class(dtype) < 0 ||
+        ho_add_sort_methods(dtype) < 0 ||
         PyModule_AddType(module, (PyTypeObject *)dtype->meta) < 0) {
         return -1;
     }
     return PyModule_AddType(module, &dtype->scalar_type);
+}
+
+/* .npy files name byte-swapped bfloat16 by a key of np.sctypeDict, whose values must all be scalar
+ * types. NumPy makes a dtype of a scalar type by asking that type's class for its default. So there
+ * is a subclass of bfloat16 whose class gives the swapped descriptor. Neither has instances. */
+
+static PyArray_Descr *swapped_descr(PyArray_DTypeMeta *Py_UNUSED(meta)) {
+    return PyArray_DescrNewByteorder(ho_bfloat16_descr(), NPY_SWAP);
+}
+
+static PyObject *new_swapped_descr(PyTypeObject *Py_UNUSED(type), PyObject *Py_UNUSED(args),
+                                   PyObject *Py_UNUSED(kwargs)) {
+    return (PyObject *)swapped_descr(NULL);
+}
+
+static PyObject *new_native_scalar(PyTypeObject *Py_UNUSED(type), PyObject *args,
+                                   PyObject *kwargs) {
+    return ho_new_scalar(&ho_dtypes[0], args, kwargs);
+}
+
+static int add_swapped_type(PyObject *module) {
+    static PyTypeObject scalar_type = {
+        .ob_base = {PyObject_HEAD_INIT(NULL) 0},
+        .tp_name = "halfops._core.SwappedBFloat16",
+        .tp_doc = "As a dtype, bfloat16 in the other byte order. Calling it gives a bfloat16.",
+        .tp_base = &ho_dtypes[0].scalar_type,
+        .tp_flags = Py_TPFLAGS_DEFAULT,
+        .tp_new = new_native_scalar,
+    };
+    PyType_Slot slots[] = {
+        {NPY_DT_default_descr, swapped_descr},
+        {NPY_DT_ensure_canonical, ensure_canonical},
+        {NPY_DT_getitem, get_item},
+        {NPY_DT_setitem, set_item},
+        {0, NULL},
+    };
+    ho_cast_list casts = {.count = 0};
+    ho_list_casts(&casts);
+    PyArrayMethod_Spec *copy_alone[] = {casts.specs[0], NULL};
+    PyArrayDTypeMeta_Spec spec = {.typeobj = &scalar_type, .casts = copy_alone, .slots = slots};
+    PyArray_DTypeMeta *meta = make_class("halfops._core.SwappedDType", new_swapped_descr);
+    if (!meta || PyType_Ready(&scalar_type) < 0 || PyArrayInitDTypeMeta_FromSpec(meta, &spec) < 0) {
+        return -1;
+    }
+    return PyModule_AddType(module, &scalar_type);
 }
 
 static PyMethodDef methods[] = {
@@ -175,5 +241,7 @@ int ho_init_dtype(PyObject *module) {
         }
     }
     ho_keep_python_scalars_weak();
-    return ho_probe_dot() < 0 ? -1 : PyModule_AddFunctions(module, methods);
+    return add_swapped_type(module) < 0 || ho_probe_dot() < 0
+               ? -1
+               : PyModule_AddFunctions(module, methods);
 }

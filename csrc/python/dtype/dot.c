@@ -106,20 +106,21 @@ void ho_dot(void *a, npy_intp a_stride, void *b, npy_intp b_stride, void *out, n
  * calls ho_forget_dot_operands. It is not documented, so it is tried, on the product that leaves
  * NumPy the least else to do: one with out=. */
 int ho_probe_dot(void) {
-    uint16_t elements[2] = {0};
-    PyObject *arrays[2];
     const npy_intp shape[] = {1, 1};
-    for (int i = 0; i < 2; i++) {
-        arrays[i] = PyArray_SimpleNewFromData(2, shape, ho_bfloat16_dtype.type_num, &elements[i]);
+    PyObject *numpy = PyImport_ImportModule("numpy");
+    PyObject *x = numpy ? PyArray_ZEROS(2, shape, ho_bfloat16_dtype.type_num, false) : NULL;
+    PyObject *out = x ? PyArray_ZEROS(2, shape, ho_bfloat16_dtype.type_num, false) : NULL;
+    int status = out ? 0 : -1;
+    /* NumPy may keep the answer of the first check, so the second call decides. */
+    for (int call = 0; call < 2 && status == 0; call++) {
+        current.next_out = "";
+        PyObject *result = PyObject_CallMethod(numpy, "dot", "OOO", x, x, out);
+        calls_are_announced = !current.next_out;
+        status = result ? 0 : -1;
+        Py_XDECREF(result);
     }
-    current.next_out = "";
-    PyObject *result = arrays[0] && arrays[1] ? PyArray_MatrixProduct2(arrays[0], arrays[0],
-                                                                       (PyArrayObject *)arrays[1])
-                                              : NULL;
-    calls_are_announced = !current.next_out;
-    const int status = result ? 0 : -1;
-    Py_XDECREF(result);
-    Py_XDECREF(arrays[0]);
-    Py_XDECREF(arrays[1]);
+    Py_XDECREF(out);
+    Py_XDECREF(x);
+    Py_XDECREF(numpy);
     return status;
 }

@@ -9,46 +9,83 @@
 
 static double value_of(PyObject *self) { return ho_element_value(((ho_scalar *)self)->bits); }
 
+/* The row of a scalar type, or of a subclass of one. */
 static ho_dtype *dtype_of(PyTypeObject *type) {
-    return (ho_dtype *)((char *)type - offsetof(ho_dtype, scalar_type));
+    ho_dtype *dtype = ho_dtypes;
+    while (type != &dtype->scalar_type && !PyType_IsSubtype(type, &dtype->scalar_type)) {
+        dtype++;
+    }
+    return dtype;
 }
 
-static PyObject *from_bits(PyTypeObject *type, uint16_t bits) {
-    ho_scalar *scalar = PyObject_New(ho_scalar, type);
+static PyObject *from_bits(ho_dtype *dtype, uint16_t bits) {
+    ho_scalar *scalar = PyObject_New(ho_scalar, &dtype->scalar_type);
     if (scalar) {
         scalar->bits = bits;
     }
     return (PyObject *)scalar;
 }
 
-static PyObject *from_number(PyTypeObject *type, PyObject *object) {
+static PyObject *from_number(ho_dtype *dtype, PyObject *object) {
     double value;
     uint16_t bits;
     if (ho_object_to_double(object, &value) < 0 || ho_round_and_report(value, &bits) < 0) {
         return NULL;
     }
-    return from_bits(type, bits);
+    return from_bits(dtype, bits);
 }
 
-static PyObject *scalar_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) {
+PyObject *ho_new_scalar(ho_dtype *dtype, PyObject *args, PyObject *kwargs) {
     static char *positional[] = {"", NULL};
     PyObject *object = Py_False;
     if (!PyArg_ParseTupleAndKeywords(args, kwargs, "|O:bfloat16", positional, &object)) {
         return NULL;
     }
     if (PyFloat_CheckExact(object) || PyLong_Check(object)) {
-        return from_number(type, object);
+        return from_number(dtype, object);
     }
     /* Like NumPy's own scalar types, it makes an array of a sequence. */
-    PyArray_Descr *descr = (PyArray_Descr *)Py_NewRef(dtype_of(type)->meta->singleton);
+    PyArray_Descr *descr = (PyArray_Descr *)Py_NewRef(dtype->meta->singleton);
     PyObject *array = PyArray_FromAny(object, descr, 0, 0, NPY_ARRAY_FORCECAST, NULL);
     return array ? PyArray_Return((PyArrayObject *)array) : NULL;
 }
 
+static PyObject *scalar_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) {
+    PyObject *result = ho_new_scalar(dtype_of(type), args, kwargs);
+    if (result && !Py_IS_TYPE(result, type) && !PyArray_Check(result)) {
+        ho_scalar *instance = (ho_scalar *)type->tp_alloc(type, 0);
+        if (instance) {
+            instance->bits = ((ho_scalar *)result)->bits;
+        }
+        Py_SETREF(result, (PyObject *)instance);
+    }
+    return result;
+}
+
 static PyObject *scalar_str(PyObject *self) { return ho_bf16_to_text(((ho_scalar *)self)->bits); }
 
+/* With np.printoptions(legacy="1.25"), scalars show no type. np.True_ is the quickest to ask. */
 static PyObject *scalar_repr(PyObject *self) {
-    return PyUnicode_FromFormat("%s(%S)", Py_TYPE(self)->tp_name, self);
+    PyObject *model = PyBoolArrType_Type.tp_repr(PyArrayScalar_True);
+    PyObject *text = model ? scalar_str(self) : NULL;
+    if (text && PyUnicode_READ_CHAR(model, 0) != 'T') {
+        Py_SETREF(text, PyUnicode_FromFormat("%s(%U)", dtype_of(Py_TYPE(self))->full_name, text));
+    }
+    Py_XDECREF(model);
+    return text;
+}
+
+/* The buffer protocol has no code for the format, so the item is opaque bytes, as np.void's is. */
+static int scalar_buffer(PyObject *self, Py_buffer *view, int flags) {
+    ho_scalar *scalar = (ho_scalar *)self;
+    if (PyBuffer_FillInfo(view, self, &scalar->bits, sizeof scalar->bits, true, flags) < 0) {
+        return -1;
+    }
+    view->ndim = 0;
+    view->shape = view->strides = NULL;
+    view->itemsize = view->len;
+    view->format = flags & PyBUF_FORMAT ? "2x" : NULL;
+    return 0;
 }
 
 static PyObject *scalar_float(PyObject *self) { return PyFloat_FromDouble(value_of(self)); }
@@ -99,7 +136,7 @@ static PyObject *arithmetic(PyObject *left, char operation, PyObject *right, bin
                               : operation == '*' ? a * b
                                                  : a / b;
         if (ho_round_plain(result, &bits)) {
-            return from_bits(&ho_dtypes[0].scalar_type, bits);
+            return from_bits(&ho_dtypes[0], bits);
         }
     }
     return general(left, right);
@@ -122,11 +159,11 @@ static PyObject *scalar_divide(PyObject *a, PyObject *b) {
 }
 
 static PyObject *scalar_negative(PyObject *self) {
-    return from_bits(Py_TYPE(self), ((ho_scalar *)self)->bits ^ 0x8000);
+    return from_bits(dtype_of(Py_TYPE(self)), ((ho_scalar *)self)->bits ^ 0x8000);
 }
 
 static PyObject *scalar_absolute(PyObject *self) {
-    return from_bits(Py_TYPE(self), ((ho_scalar *)self)->bits & 0x7fff);
+    return from_bits(dtype_of(Py_TYPE(self)), ((ho_scalar *)self)->bits & 0x7fff);
 }
 
 static PyObject *scalar_compare(PyObject *self, PyObject *other, int operation) {
@@ -172,7 +209,7 @@ static PyObject *scalar_round(PyObject *self, PyObject *args, PyObject *kwargs) 
     }
     PyObject *rounded = as_float_does(self, "__round__", digits);
     if (rounded && digits != Py_None) {
-        Py_SETREF(rounded, from_number(Py_TYPE(self), rounded));
+        Py_SETREF(rounded, from_number(dtype_of(Py_TYPE(self)), rounded));
     }
     return rounded;
 }
@@ -199,6 +236,8 @@ static PyNumberMethods number_methods = {
     .nb_float = scalar_float,
 };
 
+static PyBufferProcs buffer_methods = {.bf_getbuffer = scalar_buffer};
+
 int ho_ready_scalar_type(ho_dtype *dtype) {
     dtype->scalar_type = (PyTypeObject){
         .ob_base = {PyObject_HEAD_INIT(NULL) 0},
@@ -206,13 +245,14 @@ int ho_ready_scalar_type(ho_dtype *dtype) {
         .tp_doc = dtype->doc,
         .tp_base = &PyFloatingArrType_Type,
         .tp_basicsize = sizeof(ho_scalar),
-        .tp_flags = Py_TPFLAGS_DEFAULT,
+        .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE,
         .tp_new = scalar_new,
         .tp_repr = scalar_repr,
         .tp_str = scalar_str,
         .tp_hash = scalar_hash,
         .tp_richcompare = scalar_compare,
         .tp_as_number = &number_methods,
+        .tp_as_buffer = &buffer_methods,
         .tp_methods = methods,
     };
     return PyType_Ready(&dtype->scalar_type);

@@ -10,6 +10,9 @@ typedef struct {
     uint16_t bits;
 } ho_scalar;
 
+/* What calling the row's scalar type gives: a scalar, or an array for a sequence. */
+PyObject *ho_new_scalar(ho_dtype *dtype, PyObject *args, PyObject *kwargs);
+
 /* Makes the row's scalar type. Returns 0, or -1 with an exception set. */
 int ho_ready_scalar_type(ho_dtype *dtype);
 

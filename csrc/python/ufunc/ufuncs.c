@@ -59,6 +59,14 @@ typedef struct {
  * output that NumPy has allocated itself. */
 static _Thread_local bool next_call_may_reduce;
 
+/* Set at import if this NumPy does not give those signs. */
+static bool signs_are_missing;
+#define NO_RUNNING_TOTALS                                                                          \
+    "this NumPy does not show halfops which calls are reductions, so a total in bfloat16 would "   \
+    "be "                                                                                          \
+    "rounded at each step; reduce without dtype=bfloat16 or a bfloat16 out=, and convert the "     \
+    "result"
+
 static void free_call(NpyAuxData *data) {
     ho_totals_clear(&((ufunc_call *)data)->totals);
     PyMem_RawFree(data);
@@ -154,7 +162,7 @@ static int get_loop(PyArrayMethod_Context *context, int Py_UNUSED(aligned),
     call->loop = entry->loop;
     call->loop.context = kernel_context;
     call->reducer = entry->reducer;
-    call->reducing = entry->reducer && next_call_may_reduce;
+    call->reducing = entry->reducer && next_call_may_reduce && !signs_are_missing;
     call->totals = (ho_totals){0};
     *state = &call->base;
     *loop = entry->reducer ? run_with_reducer : run_elementwise;
@@ -179,6 +187,10 @@ static int get_initial(PyArrayMethod_Context *context, npy_bool Py_UNUSED(is_emp
     if (!entry) {
         return -1;
     }
+    if (signs_are_missing && entry->reducer->step) {
+        PyErr_SetString(PyExc_NotImplementedError, NO_RUNNING_TOTALS);
+        return -1;
+    }
     next_call_may_reduce = true;
     const uint16_t bits = ho_bf16_from_f32(entry->reducer->identity);
     memcpy(initial, &bits, sizeof bits);
@@ -186,15 +198,22 @@ static int get_initial(PyArrayMethod_Context *context, npy_bool Py_UNUSED(is_emp
 }
 
 PyObject *ho_numpy_ufunc(const char *name) {
-    /* The numpy namespace lacks `clip` and `_ones_like`. */
-    PyObject *module = PyImport_ImportModule("numpy._core.umath");
-    PyObject *ufunc = module ? PyObject_GetAttrString(module, name) : NULL;
-    Py_XDECREF(module);
-    if (ufunc && !PyObject_TypeCheck(ufunc, &PyUFunc_Type)) {
-        Py_DECREF(ufunc);
-        return PyErr_Format(PyExc_ImportError, "numpy.%s is not a ufunc", name);
+    /* Only `clip` and `_ones_like` need the private module. */
+    static const char *const modules[] = {"numpy", "numpy._core.umath"};
+    for (size_t i = 0; i < HO_COUNT_OF(modules); i++) {
+        PyObject *module = PyImport_ImportModule(modules[i]);
+        PyObject *ufunc = module ? PyObject_GetAttrString(module, name) : NULL;
+        Py_XDECREF(module);
+        if (ufunc && PyObject_TypeCheck(ufunc, &PyUFunc_Type)) {
+            return ufunc;
+        }
+        if (!ufunc && !PyErr_ExceptionMatches(module ? PyExc_AttributeError : PyExc_ImportError)) {
+            return NULL;
+        }
+        Py_XDECREF(ufunc);
+        PyErr_Clear();
     }
-    return ufunc;
+    return PyErr_Format(PyExc_ImportError, "this NumPy has no ufunc named %s", name);
 }
 
 static PyArray_DTypeMeta *dtype_of_letter(char letter) {
@@ -225,7 +244,12 @@ int ho_add_loop(PyObject *ufunc, const char *types, NPY_ARRAYMETHOD_FLAGS flags,
 static int register_row(const ho_ufunc_row *row) {
     PyObject *ufunc = ho_numpy_ufunc(row->name);
     if (!ufunc) {
-        return -1;
+        if (!PyErr_ExceptionMatches(PyExc_ImportError)) {
+            return -1;
+        }
+        /* If NumPy has only moved it, it runs its float32 loop. */
+        PyErr_Clear();
+        return 0;
     }
     const PyUFuncObject *self = (PyUFuncObject *)ufunc;
     ho_loop loop = {.kernel = row->kernel,
@@ -255,11 +279,50 @@ static int register_row(const ho_ufunc_row *row) {
                                                             : ho_add_promoters(ufunc, row->types);
 }
 
+/* Takes over the result of a sum. 1 if its first element is 258, 0 if not, or -1. */
+static int is_258(PyObject *totals) {
+    PyObject *first = totals ? PySequence_GetItem(totals, 0) : NULL;
+    const double value = first ? PyFloat_AsDouble(first) : -1;
+    Py_XDECREF(first);
+    Py_XDECREF(totals);
+    return PyErr_Occurred() ? -1 : value == 258;
+}
+
+/* The signs are not documented, so each is tried on a sum that rounding would leave at 256. All is
+ * done twice, since NumPy may keep an answer and not ask again. */
+static int probe_reductions(void) {
+    PyObject *numpy = PyImport_ImportModule("numpy"), *descr = (PyObject *)ho_bfloat16_descr();
+    PyObject *x =
+        numpy ? PyObject_CallMethod(numpy, "array", "[[ii][ii][ii]]O", 256, 256, 1, 1, 1, 1, descr)
+              : NULL;
+    PyObject *out = x ? PyObject_CallMethod(numpy, "zeros", "iO", 2, descr) : NULL;
+    int status = out ? 1 : -1;
+    for (int i = 0; i < 2 && status == 1; i++) {
+        /* With initial=0, only the allocated output shows it. */
+        status = is_258(PyObject_CallMethod(numpy, "sum", "OiOOii", x, 0, descr, Py_None, 0, 0));
+        if (status == 1) {
+            next_call_may_reduce = false;
+            status = is_258(PyObject_CallMethod(numpy, "sum", "OiOO", x, 0, descr, out));
+        }
+        /* And no sign may be left over for `a += b`. */
+        if (status == 1) {
+            PyObject *same = PyNumber_InPlaceAdd(out, out);
+            status = same ? !next_call_may_reduce : -1;
+            Py_XDECREF(same);
+        }
+    }
+    Py_XDECREF(out);
+    Py_XDECREF(x);
+    Py_XDECREF(numpy);
+    signs_are_missing = status != 1;
+    return status < 0 ? -1 : status ? 0 : PyErr_WarnEx(PyExc_RuntimeWarning, NO_RUNNING_TOTALS, 1);
+}
+
 int ho_init_ufuncs(PyObject *Py_UNUSED(module)) {
     for (size_t i = 0; i < ho_ufunc_row_count; i++) {
         if (register_row(&ho_ufunc_rows[i]) < 0) {
             return -1;
         }
     }
-    return 0;
+    return probe_reductions();
 }
