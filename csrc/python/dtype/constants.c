@@ -10,6 +10,9 @@ static npy_intp power_of_two(ho_format format, int exponent) {
 int ho_get_constant(PyArray_Descr *descr, int id, void *data) {
     const ho_format format = ho_dtype_of(descr)->format;
     const ho_format_info info = ho_info(format);
+    if (info.bits > 16) {
+        return 0; /* ho_store_element could not hold them. */
+    }
     const npy_intp sign = ho_sign_bit(format), infinity = ho_infinity_bits(format);
     const npy_intp largest = infinity - 1;
     const struct {
@@ -22,7 +25,7 @@ int ho_get_constant(PyArray_Descr *descr, int id, void *data) {
         {NPY_CONSTANT_minimum_finite, sign | largest},
         {NPY_CONSTANT_inf, infinity},
         {NPY_CONSTANT_ninf, sign | infinity},
-        {NPY_CONSTANT_nan, infinity | (npy_intp)1 << (info.fraction - 1)},
+        {NPY_CONSTANT_nan, infinity | ((npy_intp)1 << info.fraction) / 2},
         {NPY_CONSTANT_finfo_radix, power_of_two(format, 1)},
         {NPY_CONSTANT_finfo_eps, power_of_two(format, -info.fraction)},
         {NPY_CONSTANT_finfo_smallest_normal, power_of_two(format, 1 - info.bias)},
