@@ -30,8 +30,8 @@ class _HostExport:
     def __init__(self, array: NDArray[Any]) -> None:
         self._array = array
 
-    def __dlpack__(self, *, copy: bool | None = None, **options: Any) -> Any:
-        return _core.host_dlpack(self._array.copy() if copy else self._array, **options)
+    def __dlpack__(self, **options: Any) -> Any:
+        return _core.host_dlpack(self._array, **options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return _DLPACK_CPU, 0

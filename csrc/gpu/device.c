@@ -4,8 +4,6 @@
 #include <stdlib.h>
 
 enum { MAX_DEVICES = 64 };
-/* Allocations from this size up move the pool's limit; see keep_spare_memory. */
-enum { LARGE = 1 << 24 };
 
 static ho_gpu gpus[MAX_DEVICES];
 static atomic_int_fast64_t launches[HO_KERNEL_COUNT];
@@ -22,7 +20,8 @@ int64_t ho_gpu_launches(int index) { return atomic_load(&launches[index]); }
 
 int ho_gpu_count(ho_gpu_call *call) {
     call->gpu = NULL;
-    call->failed = call->out_of_memory = false;
+    call->interrupted = NULL;
+    call->failed = call->out_of_memory = call->stopped = false;
     return (int)ho_min(ho_driver_start(call), MAX_DEVICES);
 }
 
@@ -33,31 +32,33 @@ int ho_gpu_of_pointer(ho_gpu_call *call, const void *pointer) {
     return ordinal;
 }
 
-/* The pool keeps freed memory for the next call, up to an eighth of the device's. The driver gives
- * the rest back when a stream is next waited for. */
-static void keep_spare_memory(ho_gpu_call *call) {
-    const ho_gpu *gpu = call->gpu;
-    uint64_t threshold = (uint64_t)gpu->large_bytes + gpu->total_bytes / 8;
-    HO_CU(call, cuMemPoolSetAttribute, gpu->pool, HO_CU_POOL_RELEASE_THRESHOLD, &threshold);
+int ho_gpu_current(ho_gpu_call *call) {
+    const int count = ho_gpu_count(call);
+    void *context;
+    int current, handle;
+    if (HO_CU(call, cuCtxGetCurrent, &context) && context &&
+        HO_CU(call, cuCtxGetDevice, &current)) {
+        for (int device = 0; device < count && HO_CU(call, cuDeviceGet, &handle, device);
+             device++) {
+            if (handle == current) {
+                return device;
+            }
+        }
+    }
+    return 0;
 }
 
 /* What was made before a failure is kept for the next attempt. */
 static void finish_setup(ho_gpu_call *call) {
     ho_gpu *gpu = call->gpu;
-    const ho_cu_pool_properties properties = {.allocation_type = HO_CU_ALLOCATION_PINNED,
-                                              .location_type = HO_CU_LOCATION_DEVICE,
-                                              .location_id = gpu->ordinal};
     void *made;
     HO_CU(call, cuDeviceGetAttribute, &gpu->multiprocessors, HO_CU_MULTIPROCESSOR_COUNT,
           gpu->handle);
+    HO_CU(call, cuDeviceGetAttribute, &gpu->has_pools, HO_CU_MEMORY_POOLS_SUPPORTED, gpu->handle);
     HO_CU(call, cuDeviceTotalMem, &gpu->total_bytes, gpu->handle);
     if (!gpu->event && HO_CU(call, cuEventCreate, &made, HO_CU_EVENT_DISABLE_TIMING)) {
         gpu->event = made;
     }
-    if (!gpu->pool && HO_CU(call, cuMemPoolCreate, &made, &properties)) {
-        gpu->pool = made;
-    }
-    keep_spare_memory(call);
     gpu->ready = !call->failed;
 }
 
@@ -77,54 +78,62 @@ void ho_gpu_begin(ho_gpu_call *call, int device) {
         gpu->ordinal = device;
     }
     gpu->current = HO_CU(call, cuCtxPushCurrent, gpu->context);
+    /* Otherwise allocating or waiting would spoil a graph that any thread is capturing. */
+    gpu->capture_mode = HO_CU_CAPTURE_RELAXED;
+    gpu->relaxed = HO_CU(call, cuThreadExchangeStreamCaptureMode, &gpu->capture_mode);
     if (!gpu->ready) {
         finish_setup(call);
     }
 }
 
-static bool has_context(const ho_gpu_call *call) { return call->gpu && call->gpu->current; }
-
 bool ho_gpu_end(ho_gpu_call *call) {
     void *context;
-    if (has_context(call)) {
+    if (call->gpu && call->gpu->relaxed) {
+        HO_CU_ANYWAY(call, cuThreadExchangeStreamCaptureMode, &call->gpu->capture_mode);
+    }
+    if (ho_gpu_has_context(call)) {
         HO_CU_ANYWAY(call, cuCtxPopCurrent, &context);
     }
     if (call->gpu) {
         ho_mutex_unlock(&call->gpu->mutex);
+        call->gpu = NULL;
     }
     return !call->failed;
 }
 
-void *ho_gpu_scratch(ho_gpu_call *call, int64_t bytes, void *stream) {
-    void *memory;
-    return bytes > 0 && HO_CU(call, cuMemAllocFromPoolAsync, &memory, (size_t)bytes,
-                              call->gpu->pool, stream)
-               ? memory
-               : NULL;
-}
-
-void ho_gpu_free_scratch(ho_gpu_call *call, void *memory, void *stream) {
-    if (memory && has_context(call)) {
-        HO_CU_ANYWAY(call, cuMemFreeAsync, memory, stream);
+void ho_gpu_pause(ho_gpu_call *call) {
+    const int device = call->gpu->ordinal;
+    bool (*const interrupted)(void) = call->interrupted;
+    if (!ho_gpu_end(call)) {
+        return;
     }
-}
-
-static void account(ho_gpu_call *call, const void *memory, int64_t change) {
-    if (memory && call->gpu && ho_abs(change) >= LARGE) {
-        call->gpu->large_bytes += change;
-        keep_spare_memory(call);
+    if (interrupted()) {
+        call->failed = call->stopped = true;
+        return;
     }
+    ho_gpu_begin(call, device);
+    call->interrupted = interrupted;
 }
 
-void *ho_gpu_allocate(ho_gpu_call *call, int64_t bytes) {
-    void *memory = ho_gpu_scratch(call, bytes, HO_GPU_STREAM);
-    account(call, memory, bytes);
-    return memory;
-}
-
-void ho_gpu_free(ho_gpu_call *call, void *memory, int64_t bytes) {
-    ho_gpu_free_scratch(call, memory, HO_GPU_STREAM);
-    account(call, memory, -bytes);
+bool ho_gpu_owns_stream(ho_gpu_call *call, int device, void *stream) {
+    ho_gpu_begin(call, device);
+    const void *ours = call->gpu ? call->gpu->context : NULL;
+    ho_gpu_end(call);
+    /* A default stream is the current context's. A thread that has none can only mean ours. */
+    void *context = NULL;
+    if (stream == HO_CU_STREAM_LEGACY || stream == HO_CU_STREAM_PER_THREAD) {
+        HO_CU(call, cuCtxGetCurrent, &context);
+    } else {
+        HO_CU(call, cuStreamGetCtx, stream, &context);
+    }
+    if (!context || context == ours) {
+        return true;
+    }
+    if (HO_CU(call, cuCtxPushCurrent, context)) {
+        HO_CU(call, cuStreamSynchronize, stream);
+        HO_CU_ANYWAY(call, cuCtxPopCurrent, &context);
+    }
+    return false;
 }
 
 /* A wait captures the event as it is at that moment, so one event serves for good. */
@@ -134,14 +143,8 @@ void ho_gpu_order(ho_gpu_call *call, void *first, void *then) {
 }
 
 void ho_gpu_wait(ho_gpu_call *call) {
-    if (has_context(call)) {
+    if (ho_gpu_has_context(call)) {
         HO_CU_ANYWAY(call, cuStreamSynchronize, HO_GPU_STREAM);
-    }
-}
-
-void ho_gpu_wait_for_all(ho_gpu_call *call) {
-    if (has_context(call)) {
-        ho_gpu_check(call, ho_driver.cuCtxSynchronize(), "cuCtxSynchronize");
     }
 }
 
@@ -155,6 +158,12 @@ void ho_gpu_upload(ho_gpu_call *call, void *to, const void *from, int64_t bytes)
 void ho_gpu_download(ho_gpu_call *call, void *to, const void *from, int64_t bytes) {
     if (bytes > 0 && HO_CU(call, cuMemcpyDtoHAsync, to, from, (size_t)bytes, HO_GPU_STREAM)) {
         ho_gpu_wait(call);
+    }
+}
+
+void ho_gpu_copy(ho_gpu_call *call, void *to, const void *from, int64_t bytes) {
+    if (bytes > 0) {
+        HO_CU(call, cuMemcpyDtoDAsync, to, from, (size_t)bytes, HO_GPU_STREAM);
     }
 }
 

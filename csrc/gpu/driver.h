@@ -11,6 +11,9 @@ typedef struct ho_gpu ho_gpu;
 typedef struct {
     ho_gpu *gpu;
     bool failed, out_of_memory;
+    /* The caller may set this once the call has begun; see ho_gpu_pause. */
+    bool (*interrupted)(void);
+    bool stopped; /* It failed because `interrupted` said so, and has no message. */
     char message[256];
 } ho_gpu_call;
 

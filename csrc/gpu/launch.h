@@ -2,7 +2,7 @@
 #ifndef HALFOPS_GPU_LAUNCH_H
 #define HALFOPS_GPU_LAUNCH_H
 
-#include "gpu/device.h"
+#include "gpu/table.h"
 #include "plan/reduce.h"
 #include "plan/rows.h"
 #include "plan/step.h"
@@ -23,9 +23,9 @@ void ho_queue_rows(ho_gpu_call *call, void *stream, const ho_row_plan *plan, ho_
                    ho_partial *partials);
 void ho_queue_map(ho_gpu_call *call, void *stream, const ho_map *map, const ho_array *arrays,
                   uint32_t first_index);
-/* `table` is device memory for an ho_step_item for each job, which are then all dense; or NULL. */
+/* `table` has room for an ho_step_item for each job, which are all dense. */
 void ho_queue_steps(ho_gpu_call *call, void *stream, const ho_step_job *jobs, int64_t count,
-                    void *table);
+                    ho_table table);
 
 /* Merges the [outputs][segments] partials at `p->in` into the outputs or the partials of `p`. */
 void ho_queue_merge(ho_gpu_call *call, void *stream, ho_reduce_launch *p);

@@ -2,8 +2,6 @@
 #include "gpu/geometry.h"
 #include "gpu/launch.h"
 
-#include <stdlib.h>
-
 static int dense_kernel(ho_step_form form) {
     ho_kernel_key key = {HO_COMMON_STEP, {form.rule, form.stochastic}};
     for (int slot = 0; slot < HO_SLOTS; slot++) {
@@ -66,10 +64,9 @@ static void fill_table(char *table, const char *on_device, const ho_step_job *jo
     }
 }
 
-/* All that can run out of memory comes before the first launch. */
-void ho_queue_steps(ho_gpu_call *call, void *stream, const ho_step_job *jobs, int64_t count,
-                    void *table) {
-    step_group groups[HO_STEP_KERNEL_COUNT] = {{0}};
+/* Loads the kernels and gives each its range of the table. Returns the table's bytes. */
+static size_t plan_groups(ho_gpu_call *call, const ho_step_job *jobs, int64_t count,
+                          step_group *groups) {
     size_t bytes = (size_t)count * sizeof(ho_step_item);
     for (int64_t i = 0; i < count; i++) {
         ho_walk walk;
@@ -80,30 +77,44 @@ void ho_queue_steps(ho_gpu_call *call, void *stream, const ho_step_job *jobs, in
             groups[later].first++;
         }
     }
-    const bool by_value = bytes == sizeof(ho_step_item);
-    void *scratch = by_value || table ? NULL : ho_gpu_scratch(call, (int64_t)bytes, stream);
-    char *on_device = scratch ? scratch : table, *on_host = malloc(bytes);
-    if (!on_host) {
-        ho_gpu_fail(call, true, "out of memory on the host");
-    } else if (!call->failed) {
-        fill_table(on_host, on_device, jobs, count, groups);
-        /* The driver has copied pageable memory by the time it returns. */
+    return bytes;
+}
+
+/* With no table given, it opens one. All that can run out of memory comes before the first launch.
+ */
+static void queue(ho_gpu_call *call, void *stream, const ho_step_job *jobs, int64_t count,
+                  const ho_table *given) {
+    step_group groups[HO_STEP_KERNEL_COUNT] = {{0}};
+    const size_t bytes = plan_groups(call, jobs, count, groups);
+    /* A single item goes with the launch. */
+    ho_step_item only;
+    const bool by_value = bytes == sizeof only;
+    const ho_table table = by_value ? (ho_table){(char *)&only, NULL}
+                           : given  ? *given
+                                    : ho_open_table(call, bytes);
+    if (!call->failed) {
+        fill_table(table.host, table.device, jobs, count, groups);
         if (!by_value) {
-            HO_CU(call, cuMemcpyHtoDAsync, on_device, on_host, bytes, stream);
+            HO_CU(call, cuMemcpyHtoDAsync, table.device, table.host, bytes, stream);
         }
         for (const step_group *group = groups; group < groups + HO_STEP_KERNEL_COUNT; group++) {
             if (group->count > 0) {
-                /* NOLINTNEXTLINE(*NullPointerArithm): without a table, the call has failed. */
-                ho_step_launch p = {by_value ? NULL : (ho_step_item *)on_device + group->first,
-                                    (int)group->count, *(ho_step_item *)on_host};
+                ho_step_launch p = {by_value ? NULL : (ho_step_item *)table.device + group->first,
+                                    (int)group->count, *(ho_step_item *)table.host};
                 ho_gpu_launch(call, group->kernel, group->blocks, stream, &p, sizeof p);
             }
         }
     }
-    free(on_host);
-    ho_gpu_free_scratch(call, scratch, stream);
+    if (!given) {
+        ho_close_table(call, table);
+    }
+}
+
+void ho_queue_steps(ho_gpu_call *call, void *stream, const ho_step_job *jobs, int64_t count,
+                    ho_table table) {
+    queue(call, stream, jobs, count, &table);
 }
 
 void ho_gpu_steps(ho_gpu_call *call, const ho_step_job *jobs, int64_t count) {
-    ho_queue_steps(call, HO_GPU_STREAM, jobs, count, NULL);
+    queue(call, HO_GPU_STREAM, jobs, count, NULL);
 }

@@ -2,18 +2,13 @@
 #include "gpu/geometry.h"
 #include "gpu/launch.h"
 
-#include <stdlib.h>
-
 void ho_gpu_weighted_sum(ho_gpu_call *call, const ho_weighted_sum *sum) {
     /* The table has an item for each array, and then room for the axes of each. */
     const size_t arrays = (size_t)sum->count + 1, most_axes = (size_t)ho_max(sum->out.ndim, 1);
     const size_t bytes = arrays * (sizeof(ho_term_item) + most_axes * sizeof(ho_term_axis));
-    ho_term_item *on_host = calloc(bytes, 1),
-                 *on_device = ho_gpu_scratch(call, (int64_t)bytes, HO_GPU_STREAM);
-    if (!on_host) {
-        ho_gpu_fail(call, true, "out of memory on the host");
-    }
-    for (size_t k = 0; on_host && on_device && k < arrays; k++) {
+    const ho_table table = ho_open_table(call, bytes);
+    ho_term_item *on_host = (ho_term_item *)table.host, *on_device = (ho_term_item *)table.device;
+    for (size_t k = 0; on_device && k < arrays; k++) {
         const ho_term term = k + 1 < arrays ? sum->terms[k] : (ho_term){sum->out, 0};
         ho_dims dims;
         const ho_array flat = ho_flatten_term(sum, &term.array, &dims);
@@ -27,6 +22,5 @@ void ho_gpu_weighted_sum(ho_gpu_call *call, const ho_weighted_sum *sum) {
                   ho_gpu_load(call, ho_find_kernel((ho_kernel_key){.family = HO_WEIGHTED_SUM})),
                   ho_ceil_div(p.count, (int64_t)HO_STRIDED_ELEMENTS * HO_BLOCK_THREADS),
                   HO_GPU_STREAM, &p, sizeof p);
-    free(on_host);
-    ho_gpu_free_scratch(call, on_device, HO_GPU_STREAM);
+    ho_close_table(call, table);
 }

@@ -5,6 +5,8 @@
 #include "runtime/pool.h"
 
 enum { COPY_TASK = 1 << 16, MANY_LINES = 16 };
+/* Emptying the lanes costs about the time of one chunk, a hundredth of this. */
+enum { PAUSE_INTERVAL_NS = 100000000 };
 
 static atomic_int_fast64_t staging_bytes = 16 << 20;
 
@@ -35,17 +37,20 @@ static ho_lane open_lane(ho_gpu_call *call, int number, int64_t bytes) {
                      ho_gpu_scratch(call, bytes, kept->stream)};
 }
 
-void ho_run_pipeline(ho_gpu_call *call, const ho_pipeline *pipeline) {
+/* Sends chunks until a pause is due, and receives them all. Returns whether more may be left. */
+static bool run_lanes(ho_gpu_call *call, const ho_pipeline *pipeline) {
     ho_lane lanes[HO_STAGING_LANES];
     for (int i = 0; i < HO_STAGING_LANES; i++) {
         lanes[i] = open_lane(call, i, pipeline->bytes);
     }
     const ho_fp_state saved = ho_fp_enter();
-    bool more = true;
-    for (int64_t sent = 0, received = 0; !call->failed && (more || received < sent);) {
-        if (more && sent - received < HO_STAGING_LANES) {
+    const int64_t due = call->interrupted ? ho_monotonic_ns() + PAUSE_INTERVAL_NS : INT64_MAX;
+    bool more = true, sending = true;
+    for (int64_t sent = 0, received = 0; !call->failed && (sending || received < sent);) {
+        if (sending && sent - received < HO_STAGING_LANES) {
             more = pipeline->send(pipeline->context, &lanes[sent % HO_STAGING_LANES]);
             sent += more;
+            sending = more && ho_monotonic_ns() < due;
         } else {
             const ho_lane *lane = &lanes[received++ % HO_STAGING_LANES];
             if (HO_CU(call, cuStreamSynchronize, lane->stream)) {
@@ -60,6 +65,13 @@ void ho_run_pipeline(ho_gpu_call *call, const ho_pipeline *pipeline) {
         if (call->failed && lane->device) {
             HO_CU_ANYWAY(call, cuStreamSynchronize, lane->stream);
         }
+    }
+    return more && !call->failed;
+}
+
+void ho_run_pipeline(ho_gpu_call *call, const ho_pipeline *pipeline) {
+    while (!call->failed && run_lanes(call, pipeline)) {
+        ho_gpu_pause(call);
     }
 }
 
@@ -113,4 +125,18 @@ void ho_copy_in_parallel(void (*copy)(const void *context, const ho_tile *part),
     copy_job job = {copy, context, tile, size, cut_rows, ho_ceil_div(COPY_TASK, other)};
     ho_parallel(&(ho_work){copy_task, &job, ho_ceil_div(cut, job.piece),
                            0.2 * (double)(cut * other), NULL});
+}
+
+static void gather(const void *array, const ho_tile *tile) {
+    ho_gather(tile->buffer, array, tile->box.element, tile->box.length);
+}
+
+static void scatter(const void *array, const ho_tile *tile) {
+    ho_scatter(array, tile->box.element, tile->buffer, tile->box.length);
+}
+
+void ho_copy_range(char *buffer, const ho_array *array, int64_t start, int64_t count, bool out) {
+    ho_copy_in_parallel(out ? scatter : gather, array,
+                        (ho_tile){buffer, {0, 1, start, count}, count, false},
+                        ho_format_size(array->format));
 }

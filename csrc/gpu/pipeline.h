@@ -3,7 +3,7 @@
 #ifndef HALFOPS_GPU_PIPELINE_H
 #define HALFOPS_GPU_PIPELINE_H
 
-#include "gpu/device.h"
+#include "gpu/memory.h"
 #include "plan/copy.h"
 
 /* The two buffers have the same size, and a chunk lies at the same offsets in both. */
@@ -30,7 +30,8 @@ int64_t ho_staging_bytes(void);
 enum { HO_MIN_STAGING_BYTES = 4096 };
 int64_t ho_set_staging_bytes(int64_t bytes);
 
-/* Allocates all its memory before the first `send`. */
+/* Allocates all its memory before the first `send`, unless the call can be `interrupted`: it then
+ * empties the lanes and pauses now and then. */
 void ho_run_pipeline(ho_gpu_call *call, const ho_pipeline *pipeline);
 
 void ho_lane_upload(const ho_lane *lane, int64_t offset, int64_t bytes);
@@ -49,5 +50,8 @@ bool ho_next_tile(ho_boxes *boxes, char *buffer, bool by_columns, ho_tile *tile)
  * cannot keep up with PCIe. */
 void ho_copy_in_parallel(void (*copy)(const void *context, const ho_tile *part),
                          const void *context, ho_tile tile, int size);
+
+/* ho_gather, or with `out` ho_scatter, in the same way. */
+void ho_copy_range(char *buffer, const ho_array *array, int64_t start, int64_t count, bool out);
 
 #endif

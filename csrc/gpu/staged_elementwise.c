@@ -28,25 +28,13 @@ static int64_t offset_in(const piece *part, const ho_walk *walk, unsigned operan
                               element_bytes(walk->arrays, operands & ((1u << k) - 1));
 }
 
-static void gather(const void *array, const ho_tile *tile) {
-    ho_gather(tile->buffer, array, tile->box.element, tile->box.length);
-}
-
-static void scatter(const void *array, const ho_tile *tile) {
-    ho_scatter(array, tile->box.element, tile->buffer, tile->box.length);
-}
-
 /* Copies the `moved` ones of the operands that the piece holds into or out of the pinned buffer. */
 static void copy_piece(const ho_lane *lane, const piece *part, const ho_walk *walk,
                        unsigned operands, unsigned moved, bool out) {
     for (int k = 0; operands >> k; k++) {
         if ((operands & moved) >> k & 1) {
-            const ho_tile tile = {lane->host + offset_in(part, walk, operands, k),
-                                  {0, 1, part->start, part->count},
-                                  part->count,
-                                  false};
-            ho_copy_in_parallel(out ? scatter : gather, &walk->arrays[k], tile,
-                                ho_format_size(walk->arrays[k].format));
+            ho_copy_range(lane->host + offset_in(part, walk, operands, k), &walk->arrays[k],
+                          part->start, part->count, out);
         }
     }
 }
@@ -155,7 +143,8 @@ static bool send_steps(void *context, const ho_lane *lane) {
     list->sent[lane->number].count = count;
     if (count > 0) {
         ho_lane_upload(lane, 0, used);
-        ho_queue_steps(lane->call, lane->stream, on_device, count, lane->device + list->data_bytes);
+        ho_queue_steps(lane->call, lane->stream, on_device, count,
+                       (ho_table){lane->host + list->data_bytes, lane->device + list->data_bytes});
         ho_lane_download(lane, 0, used);
     }
     return count > 0;

@@ -23,6 +23,7 @@ int ho_init_dtype(PyObject *module);
 int ho_init_ufuncs(PyObject *module);
 int ho_init_matmul(PyObject *module);
 int ho_init_tabulate(PyObject *module);
+int ho_init_descrs(PyObject *module);
 int ho_init_dlpack(PyObject *module);
 int ho_init_device_array(PyObject *module);
 int ho_init_cuda(PyObject *module);

@@ -25,6 +25,10 @@ using namespace emulator;
 struct CUctx_st {
     Stream *legacy;
     size_t allocated_bytes;
+    /* The stream that is being captured into a graph, if any, always in the global mode. Only what
+     * the rest of the process may do meanwhile is emulated. */
+    Stream *capturing;
+    bool capture_invalidated;
 };
 struct CUmod_st {
     int device;
@@ -56,12 +60,10 @@ struct Fault {
 struct State {
     std::mutex mutex;
     /* Settings, counters, and under each function's name the number of calls to it. */
-    std::map<std::string, long long> values = {{"devices", MAX_DEVICES},
-                                               {"driver_version", CUDA_VERSION},
-                                               {"memory_bytes", 4LL << 30},
-                                               {"multiprocessors", 3},
-                                               {"schedule", 0},
-                                               {"pool_growths", 0}};
+    std::map<std::string, long long> values = {
+        {"devices", MAX_DEVICES}, {"driver_version", CUDA_VERSION}, {"memory_bytes", 4LL << 30},
+        {"memory_pools", 1},      {"multiprocessors", 3},           {"schedule", 0},
+        {"pool_growths", 0}};
     std::map<std::string, Fault> faults;
     CUctx_st contexts[MAX_DEVICES] = {};
     std::deque<CUmod_st> modules;
@@ -79,6 +81,7 @@ thread_local struct {
     int devices[16];
     size_t depth;
     Stream *default_streams[MAX_DEVICES];
+    CUstreamCaptureMode capture_mode;
 } this_thread;
 
 int current_device() { return this_thread.devices[this_thread.depth - 1]; }
@@ -114,6 +117,45 @@ template <typename T, typename Value> CUresult answer(T *result, Value value) {
     return CUDA_SUCCESS;
 }
 
+CUresult invalidate_capture(CUctx_st &context, CUresult status) {
+    context.capture_invalidated = true;
+    return status;
+}
+
+/* The driver does not list the calls that are "potentially unsafe" during a capture, so here they
+ * are all that allocate, free, load or ask about progress. */
+template <typename Body> auto unsafe(Body body) {
+    return [body](auto &...stream) -> CUresult {
+        for (CUctx_st &context : state.contexts) {
+            if (context.capturing && this_thread.capture_mode == CU_STREAM_CAPTURE_MODE_GLOBAL) {
+                return invalidate_capture(context, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
+            }
+        }
+        return body(stream...);
+    };
+}
+
+/* Waiting for a whole device would wait for the stream that is being captured, in any mode. */
+CUresult refuse_if_capturing() {
+    CUctx_st &context = state.contexts[current_device()];
+    return context.capturing ? invalidate_capture(context, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED)
+                             : CUDA_SUCCESS;
+}
+
+bool depends_on_capture(const Stream &stream) {
+    const Stream *const capturing = state.contexts[stream.device].capturing;
+    return capturing && capturing->kind == Stream::BLOCKING && stream.kind == Stream::LEGACY;
+}
+
+Stream *find_created_stream(CUstream handle) {
+    for (Stream &stream : streams) {
+        if (reinterpret_cast<CUstream>(&stream) == handle) {
+            return &stream;
+        }
+    }
+    return nullptr;
+}
+
 /* Null unless the handle names a stream of the current context. */
 Stream *find_stream(CUstream handle) {
     const int device = current_device();
@@ -124,18 +166,18 @@ Stream *find_stream(CUstream handle) {
         Stream *&stream = this_thread.default_streams[device];
         return stream ? stream : stream = &streams.emplace_back(Stream{device, Stream::BLOCKING});
     }
-    for (Stream &stream : streams) {
-        if (reinterpret_cast<CUstream>(&stream) == handle && stream.device == device) {
-            return &stream;
-        }
-    }
-    return nullptr;
+    Stream *const stream = find_created_stream(handle);
+    return stream && stream->device == device ? stream : nullptr;
 }
 
 template <typename Body>
 CUresult call_on(CUstream handle, const char *function, Needs needs, Body body) {
     return call(function, needs, [&] {
         Stream *const stream = find_stream(handle);
+        if (stream && depends_on_capture(*stream)) {
+            return invalidate_capture(state.contexts[stream->device],
+                                      CUDA_ERROR_STREAM_CAPTURE_IMPLICIT);
+        }
         return stream ? body(*stream) : CUDA_ERROR_INVALID_HANDLE;
     });
 }
@@ -158,6 +200,40 @@ CUresult trim_pools() {
 }
 
 char *address(CUdeviceptr pointer) { return reinterpret_cast<char *>(pointer); }
+
+/* Null when the device is full. The memory is not mapped yet. */
+char *reserve(int device, size_t bytes) {
+    size_t &allocated = state.contexts[device].allocated_bytes;
+    const size_t limit = state.values["memory_bytes"];
+    char *const memory = bytes <= limit && allocated <= limit - bytes
+                             ? state.device_memory.add(bytes, device)
+                             : nullptr;
+    if (memory) {
+        allocated += bytes;
+        __asan_poison_memory_region(memory, bytes);
+    }
+    return memory;
+}
+
+bool release(CUdeviceptr pointer) {
+    const auto freed = state.device_memory.extract(address(pointer));
+    if (freed) {
+        state.contexts[freed.mapped().device].allocated_bytes -= freed.mapped().bytes;
+    }
+    return bool(freed);
+}
+
+/* Any memory may be read as late as when the stream gets there: the driver promises no more of
+ * pageable memory than of pinned. */
+CUresult enqueue_copy(Stream &stream, void *to, const void *from, size_t bytes,
+                      std::initializer_list<CUdeviceptr> on_device) {
+    for (const CUdeviceptr pointer : on_device) {
+        if (bytes && !state.device_memory.holding(address(pointer), bytes)) {
+            return CUDA_ERROR_INVALID_VALUE;
+        }
+    }
+    return bytes ? enqueue_on_device(stream, [=] { memcpy(to, from, bytes); }) : CUDA_SUCCESS;
+}
 
 } // namespace
 
@@ -209,6 +285,9 @@ CUresult cuGetErrorName(CUresult status, const char **name) {
             NAME(CUDA_ERROR_INVALID_CONTEXT);
             NAME(CUDA_ERROR_INVALID_HANDLE);
             NAME(CUDA_ERROR_NOT_FOUND);
+            NAME(CUDA_ERROR_NOT_SUPPORTED);
+            NAME(CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
+            NAME(CUDA_ERROR_STREAM_CAPTURE_IMPLICIT);
             NAME(CUDA_ERROR_UNKNOWN);
         default: return CUDA_ERROR_INVALID_VALUE;
         }
@@ -233,6 +312,8 @@ CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice
         switch (attribute) {
         case CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT:
             return answer(value, state.values["multiprocessors"]);
+        case CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED:
+            return answer(value, state.values["memory_pools"]);
         case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: return answer(value, 9);
         case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR: return answer(value, 0);
         default: return CUDA_ERROR_INVALID_VALUE;
@@ -275,18 +356,32 @@ CUresult cuCtxPopCurrent(CUcontext *context) {
     });
 }
 
+CUresult cuCtxGetCurrent(CUcontext *context) {
+    return call("cuCtxGetCurrent", INIT, [&] {
+        return answer(context, this_thread.depth ? &state.contexts[current_device()] : nullptr);
+    });
+}
+
+CUresult cuCtxGetDevice(CUdevice *device) {
+    return call("cuCtxGetDevice", CONTEXT, [&] { return answer(device, current_device()); });
+}
+
 CUresult cuCtxSynchronize() {
     return call("cuCtxSynchronize", FINAL, [&] {
+        if (const CUresult status = refuse_if_capturing()) {
+            return status;
+        }
         run_all(current_device());
         return trim_pools();
     });
 }
 
 CUresult cuModuleLoadData(CUmodule *module, const void *image) {
-    return call("cuModuleLoadData", CONTEXT, [&] {
-        return image ? answer(module, &state.modules.emplace_back(CUmod_st{current_device()}))
-                     : CUDA_ERROR_INVALID_VALUE;
-    });
+    return call("cuModuleLoadData", CONTEXT, unsafe([&] {
+                    return image ? answer(module,
+                                          &state.modules.emplace_back(CUmod_st{current_device()}))
+                                 : CUDA_ERROR_INVALID_VALUE;
+                }));
 }
 
 CUresult cuModuleGetFunction(CUfunction *function, CUmodule module, const char *name) {
@@ -343,6 +438,9 @@ CUresult cuMemPoolCreate(CUmemoryPool *pool, const CUmemPoolProps *properties) {
         if (memcmp(properties, &expected, sizeof expected) || !is_device(device)) {
             return CUDA_ERROR_INVALID_VALUE;
         }
+        if (!state.values["memory_pools"]) {
+            return CUDA_ERROR_NOT_SUPPORTED;
+        }
         return answer(pool, &state.pools.emplace_back(CUmemPoolHandle_st{device, 0, 0}));
     });
 }
@@ -357,78 +455,92 @@ CUresult cuMemPoolSetAttribute(CUmemoryPool pool, CUmemPool_attribute attribute,
 
 CUresult cuMemAllocFromPoolAsync(CUdeviceptr *pointer, size_t bytes, CUmemoryPool pool,
                                  CUstream handle) {
-    return call_on(handle, "cuMemAllocFromPoolAsync", CONTEXT, [&](Stream &stream) {
-        if (!pool || pool->device != stream.device || !bytes) {
-            return CUDA_ERROR_INVALID_VALUE;
-        }
-        size_t &allocated = state.contexts[pool->device].allocated_bytes;
-        const size_t limit = state.values["memory_bytes"];
-        char *const memory = bytes <= limit && allocated <= limit - bytes
-                                 ? state.device_memory.add(bytes, pool->device)
-                                 : nullptr;
-        if (!memory) {
-            return CUDA_ERROR_OUT_OF_MEMORY;
-        }
-        allocated += bytes;
-        state.values["pool_growths"] += allocated > pool->reserved_bytes;
-        pool->reserved_bytes = std::max(pool->reserved_bytes, allocated);
-        __asan_poison_memory_region(memory, bytes);
-        enqueue(stream, [=] { state.mapped.map(memory, {bytes, pool->device}); });
-        return answer(pointer, reinterpret_cast<CUdeviceptr>(memory));
-    });
+    return call_on(handle, "cuMemAllocFromPoolAsync", CONTEXT, unsafe([&](Stream &stream) {
+                       if (!pool || pool->device != stream.device || !bytes) {
+                           return CUDA_ERROR_INVALID_VALUE;
+                       }
+                       char *const memory = reserve(pool->device, bytes);
+                       if (!memory) {
+                           return CUDA_ERROR_OUT_OF_MEMORY;
+                       }
+                       const size_t allocated = state.contexts[pool->device].allocated_bytes;
+                       state.values["pool_growths"] += allocated > pool->reserved_bytes;
+                       pool->reserved_bytes = std::max(pool->reserved_bytes, allocated);
+                       enqueue(stream, [=] { state.mapped.map(memory, {bytes, pool->device}); });
+                       return answer(pointer, reinterpret_cast<CUdeviceptr>(memory));
+                   }));
 }
 
 CUresult cuMemFreeAsync(CUdeviceptr pointer, CUstream handle) {
-    return call_on(handle, "cuMemFreeAsync", FINAL, [&](Stream &stream) {
-        const auto freed = state.device_memory.extract(address(pointer));
-        if (!freed) {
+    return call_on(handle, "cuMemFreeAsync", FINAL, unsafe([&](Stream &stream) {
+                       if (!state.values["memory_pools"]) {
+                           return CUDA_ERROR_NOT_SUPPORTED;
+                       }
+                       if (!release(pointer)) {
+                           return CUDA_ERROR_INVALID_VALUE;
+                       }
+                       enqueue(stream, [=] { state.mapped.unmap(address(pointer)); });
+                       return CUDA_SUCCESS;
+                   }));
+}
+
+CUresult cuMemAlloc(CUdeviceptr *pointer, size_t bytes) {
+    return call("cuMemAlloc", CONTEXT, unsafe([&] {
+                    char *const memory = bytes ? reserve(current_device(), bytes) : nullptr;
+                    if (!memory) {
+                        return bytes ? CUDA_ERROR_OUT_OF_MEMORY : CUDA_ERROR_INVALID_VALUE;
+                    }
+                    state.mapped.map(memory, {bytes, current_device()});
+                    return answer(pointer, reinterpret_cast<CUdeviceptr>(memory));
+                }));
+}
+
+/* It "may" wait for the device. So it breaks a capture as if it did, but does not. */
+CUresult cuMemFree(CUdeviceptr pointer) {
+    return call("cuMemFree", FINAL, [&] {
+        if (const CUresult status = refuse_if_capturing()) {
+            return status;
+        }
+        if (!release(pointer)) {
             return CUDA_ERROR_INVALID_VALUE;
         }
-        state.contexts[freed.mapped().device].allocated_bytes -= freed.mapped().bytes;
-        enqueue(stream, [=] { state.mapped.unmap(address(pointer)); });
+        state.mapped.unmap(address(pointer));
         return CUDA_SUCCESS;
     });
 }
 
 CUresult cuMemHostAlloc(void **memory, size_t bytes, unsigned) {
-    return call("cuMemHostAlloc", CONTEXT, [&] {
-        *memory = state.pinned_memory.add(bytes, current_device());
-        return *memory ? CUDA_SUCCESS : CUDA_ERROR_OUT_OF_MEMORY;
-    });
+    return call("cuMemHostAlloc", CONTEXT, unsafe([&] {
+                    *memory = state.pinned_memory.add(bytes, current_device());
+                    return *memory ? CUDA_SUCCESS : CUDA_ERROR_OUT_OF_MEMORY;
+                }));
 }
 
 CUresult cuMemFreeHost(void *memory) {
-    return call("cuMemFreeHost", FINAL, [&] {
-        if (!state.pinned_memory.erase(static_cast<char *>(memory))) {
-            return CUDA_ERROR_INVALID_VALUE;
-        }
-        free(memory);
-        return CUDA_SUCCESS;
-    });
+    return call("cuMemFreeHost", FINAL, unsafe([&] {
+                    if (!state.pinned_memory.erase(static_cast<char *>(memory))) {
+                        return CUDA_ERROR_INVALID_VALUE;
+                    }
+                    free(memory);
+                    return CUDA_SUCCESS;
+                }));
 }
 
 CUresult cuMemcpyHtoDAsync(CUdeviceptr to, const void *from, size_t bytes, CUstream handle) {
     return call_on(handle, "cuMemcpyHtoDAsync", CONTEXT, [&](Stream &stream) {
-        if (!bytes || !state.device_memory.holding(address(to), bytes)) {
-            return bytes ? CUDA_ERROR_INVALID_VALUE : CUDA_SUCCESS;
-        }
-        /* Pinned memory is read when the stream gets there, and pageable memory now. */
-        std::shared_ptr<char[]> copy;
-        if (!state.pinned_memory.holding(from, bytes)) {
-            copy.reset(new char[bytes]);
-            from = memcpy(copy.get(), from, bytes);
-        }
-        return enqueue_on_device(stream,
-                                 [to, from, bytes, copy] { memcpy(address(to), from, bytes); });
+        return enqueue_copy(stream, address(to), from, bytes, {to});
     });
 }
 
 CUresult cuMemcpyDtoHAsync(void *to, CUdeviceptr from, size_t bytes, CUstream handle) {
     return call_on(handle, "cuMemcpyDtoHAsync", CONTEXT, [&](Stream &stream) {
-        if (!bytes || !state.device_memory.holding(address(from), bytes)) {
-            return bytes ? CUDA_ERROR_INVALID_VALUE : CUDA_SUCCESS;
-        }
-        return enqueue_on_device(stream, [=] { memcpy(to, address(from), bytes); });
+        return enqueue_copy(stream, to, address(from), bytes, {from});
+    });
+}
+
+CUresult cuMemcpyDtoDAsync(CUdeviceptr to, CUdeviceptr from, size_t bytes, CUstream handle) {
+    return call_on(handle, "cuMemcpyDtoDAsync", CONTEXT, [&](Stream &stream) {
+        return enqueue_copy(stream, address(to), address(from), bytes, {to, from});
     });
 }
 
@@ -451,10 +563,10 @@ CUresult cuStreamCreate(CUstream *handle, unsigned flags) {
 }
 
 CUresult cuStreamSynchronize(CUstream handle) {
-    return call_on(handle, "cuStreamSynchronize", FINAL, [&](Stream &stream) {
-        run_until(enqueue(stream));
-        return trim_pools();
-    });
+    return call_on(handle, "cuStreamSynchronize", FINAL, unsafe([&](Stream &stream) {
+                       run_until(enqueue(stream));
+                       return trim_pools();
+                   }));
 }
 
 CUresult cuStreamWaitEvent(CUstream handle, CUevent event, unsigned flags) {
@@ -477,5 +589,67 @@ CUresult cuEventRecord(CUevent event, CUstream handle) {
     return call_on(handle, "cuEventRecord", CONTEXT, [&](Stream &stream) {
         return event && event->device == stream.device ? answer(&event->mark, enqueue(stream))
                                                        : CUDA_ERROR_INVALID_HANDLE;
+    });
+}
+
+CUresult cuEventQuery(CUevent event) {
+    return call("cuEventQuery", CONTEXT, unsafe([&] {
+                    if (!event) {
+                        return CUDA_ERROR_INVALID_HANDLE;
+                    }
+                    const Mark mark = event->mark;
+                    return mark.stream && mark.stream->finished < mark.count ? CUDA_ERROR_NOT_READY
+                                                                             : CUDA_SUCCESS;
+                }));
+}
+
+CUresult cuStreamGetCtx(CUstream handle, CUcontext *context) {
+    return call("cuStreamGetCtx", INIT, [&] {
+        const Stream *stream = find_created_stream(handle);
+        stream = stream || !this_thread.depth ? stream : find_stream(handle);
+        return stream ? answer(context, &state.contexts[stream->device])
+                      : CUDA_ERROR_INVALID_CONTEXT;
+    });
+}
+
+CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode *mode) {
+    return call("cuThreadExchangeStreamCaptureMode", INIT, [&] {
+        std::swap(*mode, this_thread.capture_mode);
+        return CUDA_SUCCESS;
+    });
+}
+
+CUresult cuStreamIsCapturing(CUstream handle, CUstreamCaptureStatus *status) {
+    return call("cuStreamIsCapturing", CONTEXT, [&] {
+        const Stream *const stream = find_stream(handle);
+        if (!stream || depends_on_capture(*stream)) {
+            return stream ? CUDA_ERROR_STREAM_CAPTURE_IMPLICIT : CUDA_ERROR_INVALID_HANDLE;
+        }
+        return answer(status, state.contexts[stream->device].capturing == stream
+                                  ? CU_STREAM_CAPTURE_STATUS_ACTIVE
+                                  : CU_STREAM_CAPTURE_STATUS_NONE);
+    });
+}
+
+CUresult cuStreamBeginCapture(CUstream handle, CUstreamCaptureMode mode) {
+    return call_on(handle, "cuStreamBeginCapture", CONTEXT, [&](Stream &stream) {
+        CUctx_st &context = state.contexts[stream.device];
+        if (context.capturing || stream.kind == Stream::LEGACY ||
+            mode != CU_STREAM_CAPTURE_MODE_GLOBAL) {
+            return CUDA_ERROR_INVALID_VALUE;
+        }
+        context.capture_invalidated = false;
+        return answer(&context.capturing, &stream);
+    });
+}
+
+CUresult cuStreamEndCapture(CUstream handle, CUgraph *) {
+    return call_on(handle, "cuStreamEndCapture", CONTEXT, [&](Stream &stream) {
+        CUctx_st &context = state.contexts[stream.device];
+        if (context.capturing != &stream) {
+            return CUDA_ERROR_INVALID_VALUE;
+        }
+        context.capturing = nullptr;
+        return context.capture_invalidated ? CUDA_ERROR_STREAM_CAPTURE_INVALIDATED : CUDA_SUCCESS;
     });
 }

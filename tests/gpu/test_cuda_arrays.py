@@ -1,6 +1,8 @@
 """DeviceArray, and exchange with stand-ins for other libraries, each with a stream of its own."""
 
 import gc
+import tracemalloc
+import types
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,7 +12,8 @@ import pytest
 import halfops
 from backends import require_cuda
 from cuda_driver import EMULATED, LEGACY_STREAM, PER_THREAD_STREAM, Stream, emulator
-from oracles import assert_same_values
+from halfops import _core
+from oracles import assert_same_values, peer
 
 pytestmark = pytest.mark.cuda
 needs_emulator = pytest.mark.skipif(not EMULATED, reason="reads the emulator's counters")
@@ -27,6 +30,10 @@ def _cuda():
 
 def integers(seed, dtype=np.float32, size=SIZE):
     return np.random.default_rng(seed).integers(-30, 31, size).astype(dtype)
+
+
+def byte_swapped(array):
+    return array.astype(array.dtype.newbyteorder())
 
 
 def address(array):
@@ -106,6 +113,51 @@ def test_to_device_copies_a_view_at_once():
     expected = host.T[::-2, 1:].copy()
     host[...] = 0
     assert_same_values(array.to_numpy(), expected)
+
+
+@pytest.mark.parametrize("view", [lambda x: x, lambda x: x.T[::-1], byte_swapped])
+def test_copies_of_many_chunks(view):
+    host = view(integers(0, "f4", (301, 67)))
+    previous = _core.cuda_set_staging_bytes(4096)
+    tracemalloc.start()
+    try:
+        array = halfops.cuda.to_device(host)
+        peak = tracemalloc.get_traced_memory()[1]
+        assert array.to_numpy().tolist() == host.tolist()
+    finally:
+        tracemalloc.stop()
+        _core.cuda_set_staging_bytes(previous)
+    assert peak < host.nbytes / 4
+    assert halfops.cuda.to_device(host[1, 2, ...]).item() == host[1, 2]
+
+
+def test_item_keeps_a_subnormal_when_the_caller_flushes():
+    torch, array = peer("torch"), halfops.cuda.to_device(np.float32(2.0**-140))
+    torch.set_flush_denormal(True)
+    try:
+        value = array.item()
+    finally:
+        torch.set_flush_denormal(False)
+    assert value == 2.0**-140
+
+
+def test_dlpack_copies_to_the_host_when_asked():
+    array = halfops.cuda.to_device(integers(0))
+    for copy in None, True:
+        assert_same_values(np.from_dlpack(array, device="cpu", copy=copy), integers(0))
+    for options in {"dl_device": (1, 0), "copy": False}, {"dl_device": (DLPACK_CUDA, 1)}:
+        with pytest.raises(BufferError, match="dl_device"):
+            array.__dlpack__(**options)
+
+
+def test_dlpack_copies_on_the_device_when_asked():
+    array = halfops.cuda.to_device(integers(0))
+    capsule = array.__dlpack__(copy=True)
+    halfops.cast(halfops.cuda.to_device(integers(1)), "f4", out=array)
+    copy = types.SimpleNamespace(
+        __dlpack__=lambda **_: capsule, __dlpack_device__=array.__dlpack_device__
+    )
+    assert_same_values(halfops.cast(copy, "f4").to_numpy(), integers(0))
 
 
 def test_scalars():
@@ -266,13 +318,32 @@ def test_hundreds_of_tensors_take_a_few_launches():
 
 @needs_emulator
 def test_unconsumed_capsule_holds_memory_until_it_is_dropped():
+    shared = halfops.cuda.to_device(integers(0))
+    address(shared)
+
+    def allocations():
+        shared.to_numpy()  # It waits for the device, which frees what other libraries have seen.
+        return emulator["device_allocations"]
+
     gc.collect()
-    before = emulator["device_allocations"]
+    before = allocations()
     for version in None, (1, 0):
         capsule = halfops.cuda.to_device(integers(0)).__dlpack__(max_version=version)
-        assert emulator["device_allocations"] == before + 1
+        assert allocations() == before + 1
         del capsule
-        assert emulator["device_allocations"] == before
+        assert allocations() == before
+
+
+def test_tables_of_calls_that_are_still_queued():
+    lists = [[halfops.cuda.to_device(np.ones(n, "f4")) for n in (3, 4)] for _ in range(3)]
+    total = halfops.cuda.to_device(np.zeros(3, "f4"))
+    expected = [[np.ones(n, "f4") for n in (3, 4)] for _ in range(3)]
+    for step in range(1, 9):
+        for arrays in lists, expected:
+            halfops.adagrad_step(*arrays, step=step, lr=step / 16)
+        halfops.weighted_sum([total, lists[1][0]], [1, step], out=total)
+    assert total.to_numpy().tolist() == [36] * 3
+    assert_same_values(lists[0][1].to_numpy(), expected[0][1])
 
 
 def test_second_device():

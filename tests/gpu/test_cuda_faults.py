@@ -164,6 +164,10 @@ def use_everything(kept):
     halfops.adam_step(*arrays, step=1)
     halfops.adam_step(*host, step=1, device="cuda")
     assert_same_values(arrays[0].to_numpy(), host[0])
+    assert (keep(halfops.weighted_sum(arrays[1:2], [2])).to_numpy() == 4).all()
+    halfops.adam_step(*([array, keep(halfops.cast(array, "f4"))] for array in arrays), step=2)
+    halfops.adam_step(*([array, array.copy()] for array in host), step=2, device="cuda")
+    assert_same_values(arrays[0].to_numpy(), host[0])
     assert halfops.sum(host[1], device="cuda") == 6000
     assert (halfops.logaddexp2(host[1], host[1], device="cuda") == 3).all()
 
@@ -307,3 +311,58 @@ def test_staged_array_larger_than_the_device():
             print(*np.unique(result))
     """
     assert lines_printed(code) == ["700000.0", "700.0", "1000.0", "2.0", "0.5"]
+
+
+@needs_emulator
+def test_device_without_memory_pools():
+    code = f"""
+        from cuda_driver import Stream, emulator
+        emulator["memory_pools"] = 0
+        import {__name__} as tests
+        tests.use_everything([])
+        arrays = [halfops.cuda.to_device(np.ones(50_000, "f4"))]
+        print(float(halfops.sum(arrays[0])), halfops.softmax(arrays[0]).to_numpy().max())
+        with Stream().capture():
+            arrays.clear()
+        with emulator.setting("memory_bytes", 200_000):
+            halfops.cuda.to_device(np.ones(50_000, "f4"))
+            print(emulator["device_allocations"])
+    """
+    assert lines_printed(code) == ["50000.0 2e-05", "1"]
+
+
+# The handler uses the device too. It raises the third time, so the call must have let it run.
+INTERRUPTING = """
+    import itertools, signal
+    halfops._core.cuda_set_staging_bytes(4096)
+    rows = np.broadcast_to(np.ones(1 << 16, "f4"), (1 << 8, 1 << 16))
+
+    def interrupt(function, *args, **kwargs):
+        runs = itertools.count(1)
+
+        def handler(*_):
+            assert halfops.sum(x, device="cuda") == 100
+            if next(runs) == 3:
+                raise KeyboardInterrupt
+            signal.setitimer(signal.ITIMER_REAL, 0.001)
+
+        signal.signal(signal.SIGALRM, handler)
+        signal.setitimer(signal.ITIMER_REAL, 0.001)
+        try:
+            function(*args, **kwargs)
+        except KeyboardInterrupt:
+            print("stopped")
+
+    from cuda_driver import emulator
+    halfops.sum(x, device="cuda")
+    for function in halfops.sum, halfops.isnan, halfops.softmax:
+        interrupt(function, rows, device="cuda")
+    interrupt(halfops.cuda.to_device, rows)
+    print(emulator["device_allocations"], emulator["context_depth"])
+    interrupt(halfops.cuda.to_device(rows).to_numpy)
+"""
+
+
+@needs_emulator
+def test_ctrl_c_stops_staging_and_copying():
+    assert lines_printed(INTERRUPTING) == [*["stopped"] * 4, "0 0", "stopped"]

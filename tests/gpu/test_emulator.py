@@ -9,6 +9,7 @@ from cuda_driver import (
     INVALID_CONTEXT,
     LEGACY_STREAM,
     Stream,
+    context,
     emulator,
     library,
     run_fresh,
@@ -67,6 +68,30 @@ def test_legacy_and_blocking_streams_wait_for_each_other():
     for writer, reader, data in (legacy, blocking, b"this"), (blocking, legacy, b"that"):
         writer.write(address, data)
         assert reader.read(address, 4) == data
+
+
+def test_pageable_memory_is_read_when_the_stream_gets_there():
+    address, stream, source = allocate(4), Stream(), ctypes.create_string_buffer(b"soon", 4)
+    stream.write(address, source)
+    source.raw = b"late"
+    assert stream.read(address, 4) == b"late"
+
+
+@pytest.mark.parametrize(
+    ("blocking", "spoil"),
+    [
+        (False, lambda: library().cuCtxSynchronize()),
+        (False, lambda: library().cuMemAlloc_v2(ctypes.byref(ctypes.c_void_p()), 4)),
+        (True, lambda: library().cuEventRecord(None, ctypes.c_void_p(LEGACY_STREAM))),
+    ],
+    ids=["waiting", "allocating", "the legacy stream"],
+)
+def test_capture_is_invalidated(blocking, spoil):
+    stream = Stream(blocking=blocking)
+    with stream.capture():
+        pass
+    with pytest.raises(AssertionError, match="returned 901"), stream.capture(), context():
+        spoil()
 
 
 def test_call_without_a_context_is_refused():

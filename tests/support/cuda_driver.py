@@ -11,6 +11,7 @@ import subprocess
 import sys
 import textwrap
 from ctypes import byref, c_char_p, c_int, c_longlong, c_size_t, c_void_p
+from typing import ClassVar
 
 EMULATED = os.environ.get("HALFOPS_TEST_CUDA") == "emulated"
 LEGACY_STREAM, PER_THREAD_STREAM = 1, 2
@@ -46,38 +47,55 @@ def context(device=0):
 
 
 class Stream:
-    """A stream of device 0, by default a new non-blocking one."""
+    """A stream of a device, by default a new non-blocking one."""
 
-    @context()
-    def __init__(self, handle=None, *, blocking=False):
-        self.handle = handle or create("cuStreamCreate", int(not blocking))
+    # The driver may read what is to be copied at any time until the stream gets there.
+    _sources: ClassVar[list] = []
 
-    @context()
+    def __init__(self, handle=None, *, blocking=False, device=0):
+        self.device = device
+        with context(device):
+            self.handle = handle or create("cuStreamCreate", int(not blocking))
+
+    def _call(self, name, *arguments):
+        with context(self.device):
+            call(name, *arguments)
+
     def write(self, address, data):
         """Queues a copy of bytes to the device."""
-        call("cuMemcpyHtoDAsync_v2", address, data, len(data), self.handle)
+        self._sources.append(data)
+        self._call("cuMemcpyHtoDAsync_v2", address, data, len(data), self.handle)
 
-    @context()
     def read(self, address, size):
         """Device bytes, once this stream's work is done."""
         data = ctypes.create_string_buffer(size)
-        call("cuMemcpyDtoHAsync_v2", data, address, size, self.handle)
-        call("cuStreamSynchronize", self.handle)
+        self._call("cuMemcpyDtoHAsync_v2", data, address, size, self.handle)
+        self._call("cuStreamSynchronize", self.handle)
         return data.raw
 
-    @context()
     def wait_for(self, other):
-        event = create("cuEventCreate", 2)
-        call("cuEventRecord", event, other.handle)
-        call("cuStreamWaitEvent", self.handle, event, 0)
+        with context(other.device):
+            event = create("cuEventCreate", 2)
+            call("cuEventRecord", event, other.handle)
+        self._call("cuStreamWaitEvent", self.handle, event, 0)
+
+    @contextlib.contextmanager
+    def capture(self):
+        """Captures a graph in the global mode, as PyTorch does. Fails if anything spoils it."""
+        call("cuThreadExchangeStreamCaptureMode", byref(c_int(0)))
+        self._call("cuStreamBeginCapture_v2", self.handle, 0)
+        try:
+            yield
+        finally:
+            self._call("cuStreamEndCapture", self.handle, byref(c_void_p()))
 
 
 class Emulator:
     """`emulator[name]` is a setting, a counter, or the number of calls to a driver function.
 
-    Settings: devices, driver_version, memory_bytes, multiprocessors, and schedule, which picks the
-    next launch's order of blocks and threads. Counters: device_allocations, pinned_allocations,
-    allocated_bytes, pool_growths and context_depth.
+    Settings: devices, driver_version, memory_bytes, memory_pools, multiprocessors, and schedule,
+    which picks the next launch's order of blocks and threads. Counters: device_allocations,
+    pinned_allocations, allocated_bytes, pool_growths and context_depth.
     """
 
     def __getitem__(self, name):

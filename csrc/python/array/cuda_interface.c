@@ -20,14 +20,27 @@ static void *stream_of(PyObject *value) {
     return (intptr_t)stream > 0 ? stream : NULL;
 }
 
-void ho_learn_stream(ho_operand *operand, PyObject *object) {
+/* CuPy names the current stream of the thread's current device, even for an array on another. The
+ * stream that works on the array is then unknown. */
+static int adopt_stream(ho_operand *operand, void *stream) {
+    ho_gpu_call call;
+    PyThreadState *thread = PyEval_SaveThread();
+    const bool owned = ho_gpu_owns_stream(&call, operand->device, stream);
+    PyEval_RestoreThread(thread);
+    if (owned) {
+        ho_operand_set_stream(operand, stream);
+    } else {
+        operand->order = HO_ORDER_UNKNOWN;
+    }
+    return call.failed ? ho_raise_gpu_error(&call) : 0;
+}
+
+int ho_learn_stream(ho_operand *operand, PyObject *object) {
     PyObject *interface = get_interface(object);
     void *stream = stream_of(
         interface && PyDict_Check(interface) ? PyDict_GetItemString(interface, "stream") : NULL);
-    if (stream) {
-        ho_operand_set_stream(operand, stream);
-    }
     Py_XDECREF(interface);
+    return stream ? adopt_stream(operand, stream) : 0;
 }
 
 static int malformed(ho_operand *operand, const char *key, const char *expected) {
@@ -116,17 +129,20 @@ static int read_interface(ho_operand *operand, PyObject *interface) {
     /* None says that the data is ready. Without the key, as from PyTorch, nothing is known. */
     PyObject *stream = PyDict_GetItemString(interface, "stream");
     operand->order = stream ? HO_ORDER_READY : HO_ORDER_UNKNOWN;
-    if (stream && stream != Py_None) {
-        if (!stream_of(stream)) {
-            return malformed(operand, "stream", "None or a positive int");
-        }
-        ho_operand_set_stream(operand, stream_of(stream));
+    void *handle = stream_of(stream);
+    if (stream && stream != Py_None && !handle) {
+        return malformed(operand, "stream", "None or a positive int");
     }
     if (read_dtype(operand, PyDict_GetItemString(interface, "typestr")) < 0 ||
-        ho_operand_set_dims(operand, ndim, shape, strided ? strides : NULL, 1) < 0) {
+        ho_operand_set_dims(operand, ndim, shape, strided ? strides : NULL, 1) < 0 ||
+        find_device(operand) < 0) {
         return -1;
     }
-    return find_device(operand);
+    if (operand->device == HO_ANY_GPU) {
+        operand->order = HO_ORDER_OURS; /* It has no elements to wait for. */
+        return 0;
+    }
+    return handle ? adopt_stream(operand, handle) : 0;
 }
 
 int ho_import_cuda_interface(ho_operand *operand, PyObject *object) {

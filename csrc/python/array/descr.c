@@ -4,38 +4,50 @@
 
 _Static_assert(sizeof(npy_intp) == sizeof(int64_t), "halfops needs a 64-bit platform");
 
-static const struct {
-    const char *name, *typestr;
-    int type_number;
-} formats[HO_ABSENT] = {
-    [HO_BF16] = {"bfloat16", "<V2", NPY_NOTYPE}, [HO_F16] = {"float16", "<f2", NPY_HALF},
-    [HO_F32] = {"float32", "<f4", NPY_FLOAT},    [HO_F64] = {"float64", "<f8", NPY_DOUBLE},
-    [HO_BOOL] = {"bool", "|b1", NPY_BOOL},       [HO_I16] = {"int16", "<i2", NPY_INT16},
-    [HO_I64] = {"int64", "<i8", NPY_INT64},
-};
+/* Filled in once, from the table of formats. A format with no dtype of ours has NumPy's of its
+ * name. */
+static struct {
+    PyArray_Descr *descr;
+    char typestr[8];
+} formats[HO_ABSENT];
 
-const char *ho_format_name(ho_format format) { return formats[format].name; }
+int ho_init_descrs(PyObject *Py_UNUSED(module)) {
+    for (const ho_dtype *ours = ho_dtypes; ours < ho_dtypes + ho_dtype_count; ours++) {
+        formats[ours->format].descr = ours->meta->singleton;
+    }
+    for (int format = 0; format < HO_ABSENT; format++) {
+        const bool ours = formats[format].descr;
+        PyObject *name = PyUnicode_FromString(ho_format_name((ho_format)format));
+        const bool found = name && (ours || PyArray_DescrConverter(name, &formats[format].descr));
+        Py_XDECREF(name);
+        if (!found) {
+            return -1;
+        }
+        const int size = ho_format_size((ho_format)format);
+        PyOS_snprintf(formats[format].typestr, sizeof formats[format].typestr, "%c%c%d",
+                      size > 1 ? '<' : '|', ours ? 'V' : formats[format].descr->kind, size);
+    }
+    return 0;
+}
 
 const char *ho_typestr(ho_format format) { return formats[format].typestr; }
 
 PyArray_Descr *ho_format_descr(ho_format format) {
-    return format == HO_BF16 ? (PyArray_Descr *)Py_NewRef(ho_bfloat16_descr())
-                             : PyArray_DescrFromType(formats[format].type_number);
+    return (PyArray_Descr *)Py_NewRef(formats[format].descr);
 }
 
 ho_format ho_descr_format(PyArray_Descr *descr) {
-    if (descr->type_num == ho_bfloat16_dtype.type_num) {
-        return HO_BF16;
-    }
-    for (int format = HO_F16; format < HO_ABSENT; format++) {
-        if (descr->type_num == formats[format].type_number) {
+    for (int format = 0; format < HO_ABSENT; format++) {
+        if (descr->type_num == formats[format].descr->type_num) {
             return (ho_format)format;
         }
     }
+    /* long and long long are two types of one size. */
     if (PyTypeNum_ISSIGNED(descr->type_num) && PyDataType_ELSIZE(descr) == 8) {
         return HO_I64;
     }
-    return ho_is_any_bfloat16(descr) ? HO_BF16 : HO_ABSENT;
+    const ho_dtype *alike = ho_find_dtype(descr);
+    return alike ? alike->format : HO_ABSENT;
 }
 
 PyObject *ho_shape_tuple(int ndim, const int64_t *shape) {

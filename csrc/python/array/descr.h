@@ -6,7 +6,7 @@
 
 #include "plan/array.h"
 
-const char *ho_format_name(ho_format format);
+HO_INLINE const char *ho_format_name(ho_format format) { return ho_info(format).name; }
 /* For __cuda_array_interface__, where PyTorch and CuPy call bfloat16 "<V2". */
 const char *ho_typestr(ho_format format);
 /* A new reference. */

@@ -5,6 +5,7 @@
 #include "python/array/dlpack_abi.h"
 #include "python/array/dlpack_export.h"
 #include "python/array/gpu_error.h"
+#include "python/array/transfer.h"
 
 typedef struct {
     PyObject_VAR_HEAD /* ob_size is the number of dimensions */
@@ -50,18 +51,24 @@ PyObject *ho_new_device_array(int device, ho_format format, int ndim, const int6
     return (PyObject *)self;
 }
 
-/* A failure here has nobody to tell: the process is forked, exiting, or has lost the device. */
+/* In a forked child, or while Python exits, a failure is expected and harmless. */
 static void dealloc(PyObject *object) {
     device_array *self = (device_array *)object;
     if (self->data) {
         ho_gpu_call call;
-        Py_BEGIN_ALLOW_THREADS ho_gpu_begin(&call, self->device);
-        if (self->shared) {
-            ho_gpu_wait_for_all(&call);
-        }
-        ho_gpu_free(&call, self->data, self->bytes);
+        PyThreadState *thread = PyEval_SaveThread();
+        ho_gpu_begin(&call, self->device);
+        const bool has_device = call.gpu;
+        ho_gpu_free(&call, self->data, self->bytes, self->shared);
         ho_gpu_end(&call);
-        Py_END_ALLOW_THREADS
+        PyEval_RestoreThread(thread);
+        if (call.failed && has_device && Py_IsInitialized()) {
+            PyObject *type, *value, *traceback;
+            PyErr_Fetch(&type, &value, &traceback);
+            ho_raise_gpu_error(&call);
+            PyErr_WriteUnraisable((PyObject *)&device_array_type);
+            PyErr_Restore(type, value, traceback);
+        }
     }
     PyObject_Free(self);
 }
@@ -81,28 +88,12 @@ int ho_import_device_array(ho_operand *operand, PyObject *object) {
     return ho_operand_set_dims(operand, ndim_of(self), self->shape, NULL, 1) < 0 ? -1 : 1;
 }
 
-/* Copies between the array and a C-contiguous NumPy array like it. */
-static int copy(device_array *self, PyObject *host, bool to_device) {
-    ho_gpu_call call;
-    char *data = PyArray_BYTES((PyArrayObject *)host);
-    Py_BEGIN_ALLOW_THREADS ho_gpu_begin(&call, self->device);
-    if (to_device) {
-        ho_gpu_upload(&call, self->data, data, self->bytes);
-    } else {
-        if (self->shared) {
-            ho_gpu_wait_for_all(&call);
-        }
-        ho_gpu_download(&call, data, self->data, self->bytes);
-    }
-    ho_gpu_end(&call);
-    Py_END_ALLOW_THREADS return call.failed ? ho_raise_gpu_error(&call) : 0;
-}
-
 static PyObject *to_numpy(PyObject *object, PyObject *Py_UNUSED(ignored)) {
     device_array *self = (device_array *)object;
     PyObject *host = PyArray_Empty(ndim_of(self), (const npy_intp *)self->shape,
                                    ho_format_descr(self->format), 0);
-    if (host && copy(self, host, false) < 0) {
+    if (host && ho_download(PyArray_BYTES((PyArrayObject *)host), self->device, self->data,
+                            self->bytes, self->shared) < 0) {
         Py_CLEAR(host);
     }
     return host;
@@ -118,7 +109,9 @@ static PyObject *item(PyObject *object, PyObject *Py_UNUSED(ignored)) {
                             (long long)size);
     }
     PyObject *host = to_numpy(object, NULL);
+    const ho_fp_state saved = ho_fp_enter();
     PyObject *value = host ? PyObject_CallMethod(host, "item", NULL) : NULL;
+    ho_fp_leave(saved);
     Py_XDECREF(host);
     return value;
 }
@@ -168,19 +161,65 @@ static int order_consumer(const device_array *self, PyObject *stream) {
     Py_END_ALLOW_THREADS return call.failed ? ho_raise_gpu_error(&call) : 0;
 }
 
-static PyObject *dlpack(PyObject *object, PyObject *args, PyObject *kwargs) {
-    device_array *self = (device_array *)object;
-    ho_operand operand;
-    PyObject *stream;
-    ho_operand_init(&operand, "self", -1);
-    PyObject *capsule = ho_import_device_array(&operand, object) < 0
-                            ? NULL
-                            : ho_export_dlpack(&operand, args, kwargs, &stream);
-    ho_operand_release(&operand);
-    if (capsule && order_consumer(self, stream) < 0) {
-        Py_CLEAR(capsule);
+static PyObject *duplicate(const device_array *self) {
+    PyObject *copy = ho_new_device_array(self->device, self->format, ndim_of(self), self->shape);
+    if (!copy) {
+        return NULL;
     }
-    self->shared = true;
+    ho_gpu_call call;
+    PyThreadState *thread = PyEval_SaveThread();
+    ho_gpu_begin(&call, self->device);
+    if (self->shared) {
+        ho_gpu_wait_for_all(&call);
+    }
+    ho_gpu_copy(&call, ((device_array *)copy)->data, self->data, self->bytes);
+    if (self->shared) {
+        ho_gpu_wait(&call);
+    }
+    ho_gpu_end(&call);
+    PyEval_RestoreThread(thread);
+    if (call.failed) {
+        Py_CLEAR(copy);
+        ho_raise_gpu_error(&call);
+    }
+    return copy;
+}
+
+/* Exports the array's elements from `source`, which is the array or a copy of it. */
+static PyObject *export_from(const device_array *self, PyObject *source,
+                             const ho_dlpack_request *request) {
+    ho_operand operand;
+    ho_operand_init(&operand, "self", -1);
+    operand.owner = Py_NewRef(source);
+    operand.writable = true;
+    operand.array.format = self->format;
+    operand.array.data =
+        request->to_host ? PyArray_BYTES((PyArrayObject *)source) : ((device_array *)source)->data;
+    operand.device = request->to_host ? HO_HOST : self->device;
+    PyObject *capsule = ho_operand_set_dims(&operand, ndim_of(self), self->shape, NULL, 1) < 0
+                            ? NULL
+                            : ho_export_dlpack(&operand, request);
+    ho_operand_release(&operand);
+    return capsule;
+}
+
+static PyObject *dlpack(PyObject *object, PyObject *args, PyObject *kwargs) {
+    const device_array *self = (device_array *)object;
+    ho_dlpack_request request;
+    if (ho_parse_dlpack_request(args, kwargs, self->device, &request) < 0) {
+        return NULL;
+    }
+    PyObject *source = request.to_host ? to_numpy(object, NULL)
+                       : request.copy  ? duplicate(self)
+                                       : Py_NewRef(object);
+    PyObject *capsule = source ? export_from(self, source, &request) : NULL;
+    if (capsule && !request.to_host) {
+        ((device_array *)source)->shared = true;
+        if (order_consumer(self, request.stream) < 0) {
+            Py_CLEAR(capsule);
+        }
+    }
+    Py_XDECREF(source);
     return capsule;
 }
 
@@ -267,18 +306,10 @@ static PyTypeObject device_array_type = {
 };
 
 PyObject *ho_copy_to_device(const ho_array *array, int device) {
-    PyObject *view = ho_numpy_view(array, false);
-    PyObject *dense = view
-                          ? PyArray_FromArray((PyArrayObject *)view, ho_format_descr(array->format),
-                                              NPY_ARRAY_C_CONTIGUOUS)
-                          : NULL;
-    PyObject *result =
-        dense ? ho_new_device_array(device, array->format, array->ndim, array->shape) : NULL;
-    if (result && copy((device_array *)result, dense, true) < 0) {
+    PyObject *result = ho_new_device_array(device, array->format, array->ndim, array->shape);
+    if (result && ho_upload(device, ((device_array *)result)->data, array) < 0) {
         Py_CLEAR(result);
     }
-    Py_XDECREF(dense);
-    Py_XDECREF(view);
     return result;
 }
 

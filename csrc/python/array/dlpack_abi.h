@@ -5,14 +5,6 @@
 #include <stdint.h>
 
 enum { HO_DL_CPU = 1, HO_DL_CUDA = 2, HO_DL_CUDA_HOST = 3, HO_DL_CUDA_MANAGED = 13 };
-enum {
-    HO_DL_INT = 0,
-    HO_DL_UINT = 1,
-    HO_DL_FLOAT = 2,
-    HO_DL_BFLOAT = 4,
-    HO_DL_COMPLEX = 5,
-    HO_DL_BOOL = 6
-};
 enum { HO_DL_READ_ONLY = 1, HO_DL_COPIED = 2 };
 
 typedef struct {

@@ -1,13 +1,5 @@
 #include "python/array/dlpack_capsule.h"
 
-static const uint8_t codes[HO_ABSENT] = {
-    [HO_BF16] = HO_DL_BFLOAT, [HO_F16] = HO_DL_FLOAT, [HO_F32] = HO_DL_FLOAT,
-    [HO_F64] = HO_DL_FLOAT,   [HO_BOOL] = HO_DL_BOOL, [HO_I16] = HO_DL_INT,
-    [HO_I64] = HO_DL_INT,
-};
-
-uint8_t ho_dlpack_code(ho_format format) { return codes[format]; }
-
 /* A capsule that still has one of these names owns its tensor. A consumer renames it. */
 static void destroy_capsule(PyObject *capsule) {
     PyObject *type, *value, *traceback;

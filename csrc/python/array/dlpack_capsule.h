@@ -4,13 +4,11 @@
 
 #include "python/module.h"
 
-#include "core/formats.h"
+#include "core/base.h"
 #include "python/array/dlpack_abi.h"
 
 #define HO_DL_LEGACY "dltensor"
 #define HO_DL_VERSIONED "dltensor_versioned"
-
-uint8_t ho_dlpack_code(ho_format format);
 
 /* A capsule that owns an ho_dl_versioned or an ho_dl_legacy. On failure the caller still does. */
 PyObject *ho_new_capsule(void *managed, bool versioned);

@@ -24,7 +24,7 @@ static void delete_export(exported *self) {
 static void delete_legacy(ho_dl_legacy *managed) { delete_export(managed->manager); }
 static void delete_versioned(ho_dl_versioned *managed) { delete_export(managed->manager); }
 
-static PyObject *make_capsule(const ho_operand *operand, bool versioned) {
+static PyObject *make_capsule(const ho_operand *operand, bool versioned, bool copied) {
     const ho_array *array = &operand->array;
     const int size = ho_format_size(array->format);
     exported *self = malloc(sizeof *self + 2 * (size_t)array->ndim * sizeof(int64_t));
@@ -41,15 +41,19 @@ static PyObject *make_capsule(const ho_operand *operand, bool versioned) {
         .device_type = operand->device == HO_HOST ? HO_DL_CPU : HO_DL_CUDA,
         .device_id = (int32_t)ho_max(operand->device, 0),
         .ndim = array->ndim,
-        .code = ho_dlpack_code(array->format),
-        .bits = (uint8_t)(8 * size),
+        .code = (uint8_t)ho_info(array->format).dlpack_code,
+        .bits = (uint8_t)ho_info(array->format).bits,
         .lanes = 1,
         .shape = self->dims,
         .strides = self->dims + array->ndim,
     };
     if (versioned) {
-        self->managed.versioned = (ho_dl_versioned){
-            {1, 0}, self, delete_versioned, operand->writable ? 0 : HO_DL_READ_ONLY, tensor};
+        self->managed.versioned = (ho_dl_versioned){{1, 0},
+                                                    self,
+                                                    delete_versioned,
+                                                    (operand->writable ? 0 : HO_DL_READ_ONLY) |
+                                                        (copied ? HO_DL_COPIED : 0),
+                                                    tensor};
     } else {
         self->managed.legacy = (ho_dl_legacy){tensor, self, delete_legacy};
     }
@@ -73,26 +77,36 @@ static const char *why_not_exportable(const ho_operand *operand, bool versioned)
                                             : NULL;
 }
 
-PyObject *ho_export_dlpack(ho_operand *operand, PyObject *args, PyObject *kwargs,
-                           PyObject **stream) {
+int ho_parse_dlpack_request(PyObject *args, PyObject *kwargs, int device,
+                            ho_dlpack_request *request) {
     static char *keywords[] = {"stream", "max_version", "dl_device", "copy", NULL};
-    PyObject *version = Py_None, *device = Py_None;
-    int copy = 0, major = 0, minor = 0;
-    const int own_type = operand->device == HO_HOST ? HO_DL_CPU : HO_DL_CUDA,
-              own_id = (int)ho_max(operand->device, 0);
-    int type = own_type, id = own_id;
-    *stream = Py_None;
-    if (!PyArg_ParseTupleAndKeywords(args, kwargs, "|$OOOp:__dlpack__", keywords, stream, &version,
-                                     &device, &copy) ||
+    PyObject *stream = Py_None, *version = Py_None, *wanted = Py_None, *copy = Py_None;
+    const int own_type = device == HO_HOST ? HO_DL_CPU : HO_DL_CUDA,
+              own_id = (int)ho_max(device, 0);
+    int major = 0, minor = 0, type = own_type, id = own_id, must_copy = 0;
+    if (!PyArg_ParseTupleAndKeywords(args, kwargs, "|$OOOO:__dlpack__", keywords, &stream, &version,
+                                     &wanted, &copy) ||
         (version != Py_None &&
          !PyArg_Parse(version, "(ii);max_version must be None or two ints", &major, &minor)) ||
-        (device != Py_None &&
-         !PyArg_Parse(device, "(ii);dl_device must be None or two ints", &type, &id))) {
-        return NULL;
+        (wanted != Py_None &&
+         !PyArg_Parse(wanted, "(ii);dl_device must be None or two ints", &type, &id)) ||
+        !PyArg_Parse(copy, "p", &must_copy)) {
+        return -1;
     }
-    const char *reason = copy || type != own_type || id != own_id
-                             ? "halfops shares memory where it is, and makes no copy"
-                             : why_not_exportable(operand, major >= 1);
+    const bool moves = type != own_type || id != own_id;
+    if (moves && (type != HO_DL_CPU || id != 0 || !(must_copy || copy == Py_None))) {
+        PyErr_Format(PyExc_BufferError,
+                     "dl_device is %R; it must be the array's own, (%d, %d), or the host if a copy "
+                     "is allowed",
+                     wanted, own_type, own_id);
+        return -1;
+    }
+    *request = (ho_dlpack_request){stream, major >= 1, must_copy || moves, moves};
+    return 0;
+}
+
+PyObject *ho_export_dlpack(const ho_operand *operand, const ho_dlpack_request *request) {
+    const char *reason = why_not_exportable(operand, request->versioned);
     return reason ? PyErr_Format(PyExc_BufferError, "cannot export the array: %s", reason)
-                  : make_capsule(operand, major >= 1);
+                  : make_capsule(operand, request->versioned, request->copy);
 }

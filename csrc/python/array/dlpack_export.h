@@ -4,9 +4,19 @@
 
 #include "python/array/operand.h"
 
-/* The body of a __dlpack__ method: a capsule that shares the operand's memory and holds its owner.
- * `stream` receives the consumer's stream, borrowed, for the caller to order. */
-PyObject *ho_export_dlpack(ho_operand *operand, PyObject *args, PyObject *kwargs,
-                           PyObject **stream);
+/* The arguments of a __dlpack__ method. */
+typedef struct {
+    PyObject *stream; /* borrowed, for the caller to order */
+    bool versioned;
+    bool copy;    /* The caller must export a copy, */
+    bool to_host; /* and a GPU's array must go to the host. */
+} ho_dlpack_request;
+
+/* For an array on `device`. Returns 0, or -1 with an exception set. */
+int ho_parse_dlpack_request(PyObject *args, PyObject *kwargs, int device,
+                            ho_dlpack_request *request);
+
+/* A capsule that shares the operand's memory and holds its owner. */
+PyObject *ho_export_dlpack(const ho_operand *operand, const ho_dlpack_request *request);
 
 #endif

@@ -7,8 +7,8 @@ static PyObject *exchange_name, *dlpack_name, *device_name;
 
 static void describe_dtype(ho_operand *operand, const ho_dl_tensor *tensor) {
     for (int format = 0; format < HO_ABSENT; format++) {
-        if (tensor->lanes == 1 && tensor->code == ho_dlpack_code((ho_format)format) &&
-            tensor->bits == 8 * ho_format_size((ho_format)format)) {
+        if (tensor->lanes == 1 && tensor->code == ho_info((ho_format)format).dlpack_code &&
+            tensor->bits == ho_info((ho_format)format).bits) {
             operand->array.format = (ho_format)format;
             return;
         }
@@ -190,7 +190,7 @@ static int import_by_method(ho_operand *operand, PyObject *object) {
     operand->writable = operand->writable && strncmp(Py_TYPE(object)->tp_name, "jax", 3) != 0;
     if (operand->device != HO_HOST) {
         operand->order = on_gpu ? HO_ORDER_READY : HO_ORDER_UNKNOWN;
-        ho_learn_stream(operand, object);
+        return ho_learn_stream(operand, object) < 0 ? -1 : 1;
     }
     return 1;
 }

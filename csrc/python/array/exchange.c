@@ -25,23 +25,27 @@ static PyObject *host_view(PyObject *Py_UNUSED(module), PyObject *x) {
 
 /* host_dlpack(array, **options) is array.__dlpack__(**options) for any format of halfops. */
 static PyObject *host_dlpack(PyObject *Py_UNUSED(module), PyObject *args, PyObject *kwargs) {
-    PyObject *array, *stream, *capsule = NULL;
-    if (!PyArg_ParseTuple(args, "O!", &PyArray_Type, &array)) {
+    PyObject *array, *capsule = NULL, *no_args = PyTuple_New(0);
+    ho_dlpack_request request;
+    const bool parsed = no_args && PyArg_ParseTuple(args, "O!", &PyArray_Type, &array) &&
+                        ho_parse_dlpack_request(no_args, kwargs, HO_HOST, &request) == 0;
+    Py_XDECREF(no_args);
+    if (!parsed) {
         return NULL;
     }
-    PyObject *no_args = PyTuple_New(0);
+    if (request.stream != Py_None) {
+        return PyErr_Format(PyExc_ValueError, "stream is %R; it must be None for a host array",
+                            request.stream);
+    }
+    array = request.copy ? PyArray_NewCopy((PyArrayObject *)array, NPY_CORDER) : Py_NewRef(array);
     ho_operand operand;
     ho_operand_init(&operand, "x", -1);
-    if (no_args && ho_operand_import(&operand, array) == 0 &&
+    if (array && ho_operand_import(&operand, array) == 0 &&
         ho_operand_require(&operand, HO_ANY_FORMAT) == 0) {
-        capsule = ho_export_dlpack(&operand, no_args, kwargs, &stream);
-    }
-    if (capsule && stream != Py_None) {
-        Py_CLEAR(capsule);
-        PyErr_Format(PyExc_ValueError, "stream is %R; it must be None for a host array", stream);
+        capsule = ho_export_dlpack(&operand, &request);
     }
     ho_operand_release(&operand);
-    Py_XDECREF(no_args);
+    Py_XDECREF(array);
     return capsule;
 }
 

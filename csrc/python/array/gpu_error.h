@@ -6,7 +6,8 @@
 
 #include "gpu/gpu.h"
 
-/* Raises MemoryError or RuntimeError for a call that failed. Returns -1. */
+/* Raises MemoryError or RuntimeError for a call that failed, unless a signal handler has raised.
+ * Returns -1. */
 int ho_raise_gpu_error(const ho_gpu_call *call);
 
 #endif

@@ -2,6 +2,8 @@
 
 #include <float.h>
 
+#include "python/array/gpu_error.h"
+
 /* A torch.dtype is known by its text, which is "torch." and NumPy's name for it. */
 static ho_format torch_format(PyObject *dtype) {
     PyObject *string = PyObject_Str(dtype);
@@ -116,4 +118,17 @@ int ho_parse_number(PyObject *number, double *value, bool *exact) {
         *value = nextafter(*value, above ? INFINITY : -INFINITY);
     }
     return below < 0 ? -1 : 0;
+}
+
+int ho_choose_gpu(int *device) {
+    if (*device != HO_ANY_GPU) {
+        return 0;
+    }
+    ho_gpu_call call;
+    PyThreadState *thread = PyEval_SaveThread();
+    const bool usable = ho_gpu_count(&call) > 0;
+    *device = ho_gpu_current(&call);
+    PyEval_RestoreThread(thread);
+    /* That there is no GPU is told when the call begins, after any fault in its arguments. */
+    return usable && call.failed ? ho_raise_gpu_error(&call) : 0;
 }

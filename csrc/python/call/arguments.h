@@ -14,6 +14,9 @@ int ho_parse_axis(PyObject *item, int ndim, const char *choices, int *axis);
 /* Reads "cuda", "cuda:N" or "cpu". Plain "cuda" gives HO_ANY_GPU. */
 int ho_parse_device(PyObject *argument, int *device);
 
+/* Replaces HO_ANY_GPU with the thread's current device, or 0 if it has none. */
+int ho_choose_gpu(int *device);
+
 /* Reads a dtype argument, which must be a floating-point format. */
 int ho_parse_dtype(PyObject *argument, ho_format *format);
 

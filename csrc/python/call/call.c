@@ -106,8 +106,8 @@ int ho_call_place(ho_call *call, PyObject *device) {
                          place_name(lives, here), device);
     }
     call->staged = lives == HO_HOST && wanted != HO_HOST;
-    call->device = wanted != HO_ANY_GPU ? wanted : (int)ho_max(lives, 0);
-    return 0;
+    call->device = wanted != HO_ANY_GPU || lives < 0 ? wanted : lives;
+    return ho_choose_gpu(&call->device);
 }
 
 static bool signal_handler_raised(void) {
@@ -268,6 +268,8 @@ static int run_on_gpu(const ho_call *call, ho_runner runner, void *task, int64_t
     ho_gpu_call gpu;
     PyThreadState *thread = PyEval_SaveThread();
     ho_gpu_begin(&gpu, call->device);
+    ho_gpu_limit_retired(&gpu);
+    gpu.interrupted = call->interrupted;
     const bool began = !gpu.failed;
     if (began && elements > 0) {
         order_streams(call, &gpu, true);

@@ -63,7 +63,7 @@ static PyObject *to_device(PyObject *Py_UNUSED(module), PyObject *args) {
     ho_operand_init(&operand, "x", -1);
     if (ho_operand_import(&operand, x) == 0 && ho_operand_require(&operand, HO_ANY_FORMAT) == 0) {
         if (operand.device == HO_HOST) {
-            result = ho_copy_to_device(&operand.array, (int)ho_max(device, 0));
+            result = ho_choose_gpu(&device) < 0 ? NULL : ho_copy_to_device(&operand.array, device);
         } else if (ho_is_device_array(x) && (device == HO_ANY_GPU || device == operand.device)) {
             result = Py_NewRef(x);
         } else {

@@ -1,0 +1,128 @@
+"""halfops beside other users of the driver: their current device, streams and graph captures."""
+
+import gc
+import sys
+import types
+
+import numpy as np
+import pytest
+
+import halfops
+from backends import require_cuda
+from cuda_driver import EMULATED, LEGACY_STREAM, Stream, context, emulator
+from halfops.cuda import to_device
+
+pytestmark = pytest.mark.cuda
+needs_emulator = pytest.mark.skipif(not EMULATED, reason="uses the emulator's controls")
+
+ONES = np.ones(1000, "f4")
+
+
+@pytest.fixture(autouse=True)
+def _cuda():
+    require_cuda()
+
+
+@pytest.fixture
+def _two_devices():
+    if halfops.cuda.device_count() < 2:
+        pytest.skip("needs two devices")
+
+
+def shared(array):
+    array.__dlpack__()
+    return array
+
+
+@pytest.fixture
+def wait_for_the_device():
+    """Reading a shared array does, and so frees the memory that was waiting for that."""
+    array = shared(to_device(ONES))
+    gc.collect()
+    array.to_numpy()
+    return array.to_numpy
+
+
+@pytest.mark.usefixtures("_two_devices")
+def test_plain_cuda_is_the_threads_current_device():
+    on_first = to_device(ONES)
+    assert on_first.device == "cuda:0"
+    with context(1):
+        assert to_device(ONES).device == "cuda:1"
+        assert to_device(ONES, "cuda:0").device == "cuda:0"
+        assert to_device(on_first) is on_first
+        assert halfops.sum(on_first, device="cuda").device == "cuda:0"
+
+
+@needs_emulator
+@pytest.mark.usefixtures("wait_for_the_device")
+def test_host_arrays_are_staged_through_the_current_device():
+    held = to_device(np.ones(1 << 20, "f4"))
+    with emulator.setting("memory_bytes", emulator["allocated_bytes"]):  # Device 0 is full.
+        with context(1):
+            assert halfops.sum(ONES, device="cuda") == ONES.size
+        with pytest.raises(MemoryError):
+            halfops.sum(ONES, device="cuda")
+    del held
+
+
+@pytest.mark.usefixtures("_two_devices")
+@pytest.mark.parametrize("protocol", ["interface", "both"])
+@pytest.mark.parametrize("handle", [None, LEGACY_STREAM], ids=["created", "default"])
+def test_stream_of_another_device_than_the_arrays(handle, protocol):
+    """CuPy names the current device's stream. The work on the array is in one of its own."""
+    memory, own, named = to_device(ONES, "cuda:1"), Stream(device=1), Stream(handle)
+    interface = memory.__cuda_array_interface__ | {"stream": named.handle}
+    x = types.SimpleNamespace(__cuda_array_interface__=interface)
+    if protocol == "both":
+        x.__dlpack__, x.__dlpack_device__ = memory.__dlpack__, memory.__dlpack_device__
+    address = interface["data"][0]
+    own.write(address, (2 * ONES).tobytes())
+    with context(0):
+        halfops.logaddexp2(x, x, out=x)
+    assert own.read(address, ONES.nbytes) == (3 * ONES).tobytes()
+
+
+@pytest.mark.parametrize("blocking", [False, True], ids=["non_blocking", "blocking"])
+@pytest.mark.parametrize("share", [shared, lambda array: array], ids=["shared", "private"])
+def test_freeing_an_array_does_not_spoil_a_capture(share, blocking):
+    arrays = [share(to_device(ONES)), share(to_device(np.ones(1 << 22, "f4")))]
+    with Stream(blocking=blocking).capture():
+        arrays.clear()
+
+
+@needs_emulator
+def test_shared_memory_is_freed_at_the_next_wait_for_the_device(wait_for_the_device):
+    before, waits = emulator["device_allocations"], emulator["cuCtxSynchronize"]
+    for _ in range(10):
+        shared(to_device(ONES))
+    assert emulator["cuCtxSynchronize"] == waits
+    wait_for_the_device()
+    assert emulator["device_allocations"] == before
+
+
+@needs_emulator
+@pytest.mark.usefixtures("wait_for_the_device")
+@pytest.mark.parametrize(("size", "count", "most"), [(1, 1500, 1024), (1 << 22, 9, 4)])
+def test_little_shared_memory_is_kept(size, count, most):
+    before, host = emulator["device_allocations"], np.ones(size, "f4")
+    for _ in range(count):
+        shared(to_device(host))
+        assert emulator["device_allocations"] - before <= most
+
+
+@needs_emulator
+@pytest.mark.usefixtures("wait_for_the_device")
+def test_shared_memory_is_freed_before_memory_runs_out():
+    shared(to_device(ONES))
+    with emulator.setting("memory_bytes", emulator["allocated_bytes"]):
+        assert (to_device(ONES).to_numpy() == 1).all()
+
+
+@needs_emulator
+def test_failure_to_free_is_reported(monkeypatch):
+    array, reports = to_device(ONES), []
+    monkeypatch.setattr(sys, "unraisablehook", reports.append)
+    with emulator.failing("cuMemFreeAsync"):
+        del array
+    assert ["cuMemFreeAsync" in str(report.exc_value) for report in reports] == [True]
