@@ -20,5 +20,8 @@ def is_available() -> bool:
 
 
 def to_device(x: object, /, device: str = "cuda") -> DeviceArray:
-    """Copy a host array to a GPU. A `DeviceArray` that is there already is returned as it is."""
+    """Copy a host array to a GPU: by default the thread's current one, or else the first.
+
+    A `DeviceArray` that is there already is returned as it is.
+    """
     return _core.to_device(x, device)

@@ -2,7 +2,7 @@
 
 In a test of ordering one stream is stalled, so that work which lacks a fence overtakes it. Each
 runs for several rounds, since loading a kernel or growing a pool synchronises by accident.
-So does freeing an exported DeviceArray, which is why a round ends with `del`.
+So does reading an exported DeviceArray, or freeing enough of them.
 """
 
 import os
