@@ -85,7 +85,8 @@ def measure(row: Row, size: int, threads: int, repeats: int) -> dict[str, Any]:
         threaded = library in THREADED or (library == NUMPY and row.uses_blas)
         if installed(library) and (threads == 1 or threaded):
             operands = row.other_operands.get(library, row.operands)
-            calls[library] = bind(library, function, operands, size)
+            call = bind(library, function, operands, size)
+            calls[library] = call() if row.prepares else call
 
     targets = list(row.targets)
     if threads > 1 and row.size is None:

@@ -17,17 +17,23 @@ import halfops
 
 OURS, TORCH, ML_DTYPES, NUMPY = "halfops", "PyTorch", "ml_dtypes", "NumPy float32"
 JAX, NUMKONG, EIGEN, DEEPSPEED = "JAX", "NumKong", "Eigen float32", "DeepSpeed"
+SCIPY = "SciPy float32"
+# Where another call of halfops is the fastest peer.
+ASTYPE, NEAREST = "halfops astype", "halfops to nearest"
 MODULES = {
     OURS: "halfops",
+    ASTYPE: "halfops",
+    NEAREST: "halfops",
     TORCH: "torch",
     ML_DTYPES: "ml_dtypes",
     NUMPY: "numpy",
+    SCIPY: "scipy",
     JAX: "jax",
     NUMKONG: "numkong",
     DEEPSPEED: "deepspeed",
 }
 # The others use one thread whatever they are given, but for NumPy's matrix products.
-THREADED = {OURS, TORCH, JAX, DEEPSPEED}
+THREADED = {OURS, ASTYPE, NEAREST, TORCH, JAX, DEEPSPEED}
 
 
 def installed(library: str) -> bool:
@@ -72,6 +78,7 @@ FILLS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "normal": lambda x: x,
     "positive": lambda x: np.abs(x) + 0.01,
     "unit": np.tanh,
+    "probability": lambda x: 0.5 + 0.49 * np.tanh(x),
     "half": lambda x: np.roll(x, 1) > 0,
     "NaN": lambda x: np.where(x > 0, np.nan, x),
     "infinite": lambda x: np.where(x > 0, -np.inf, x),
@@ -124,7 +131,10 @@ def _to_numkong(x: np.ndarray) -> Any:
 
 _CONVERT: dict[str, Callable[[np.ndarray], Any]] = {
     OURS: np.copy,
+    ASTYPE: np.copy,
+    NEAREST: np.copy,
     NUMPY: np.copy,
+    SCIPY: np.copy,
     TORCH: _to_torch,
     DEEPSPEED: _to_torch,
     ML_DTYPES: _to_ml_dtypes,
@@ -135,7 +145,8 @@ _CONVERT: dict[str, Callable[[np.ndarray], Any]] = {
 
 
 def _make(library: str, operand: Operand, shape: tuple[int, ...], seed: int) -> Any:
-    dtype = "float32" if library in (NUMPY, EIGEN) and operand.dtype != "bool" else operand.dtype
+    is_widened = library in (NUMPY, SCIPY, EIGEN) and operand.dtype != "bool"
+    dtype = "float32" if is_widened else operand.dtype
     if operand.is_output:
         values = np.zeros(shape, _numpy_dtype(dtype))
     else:

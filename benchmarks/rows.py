@@ -13,10 +13,12 @@ import halfops
 import halfops.special
 from halfops import _core
 from libraries import (
+    ASTYPE,
     DEEPSPEED,
     EIGEN,
     JAX,
     ML_DTYPES,
+    NEAREST,
     NUMKONG,
     NUMPY,
     OURS,
@@ -61,6 +63,13 @@ class Row:
     scales: bool = True
     # Operands for the libraries that are compared on another dtype.
     other_operands: dict[str, tuple[Operand, ...]] = field(default_factory=dict)
+    # Whether each call only sets up, and returns the call that is timed.
+    prepares: bool = False
+    # The public names that it times, without "halfops.". A test wants a row for each.
+    covers: tuple[str, ...] = ()
+
+    def covering(self, *names: str) -> "Row":
+        return replace(self, covers=names)
 
 
 def times(ratios: dict[str, float], *sizes: range) -> tuple[Target, ...]:
@@ -102,7 +111,9 @@ def reduction(name: str, axis: int | None = None) -> Calls:
     dim = {} if axis is None else {"dim": axis}
     in_torch = {
         "max": lambda x: torch.amax(x, **dim),
+        "min": lambda x: torch.amin(x, **dim),
         "var": lambda x: torch.var(x, correction=0, **dim),
+        "std": lambda x: torch.std(x, correction=0, **dim),
         "norm": lambda x: torch.linalg.vector_norm(x, **dim),
         "logsumexp": lambda x: torch.logsumexp(x, tuple(range(x.ndim)) if axis is None else axis),
     }
@@ -115,9 +126,13 @@ def reduction(name: str, axis: int | None = None) -> Calls:
     calls[OURS] = lambda x: getattr(halfops, name)(x, axis)
     calls[TORCH] = in_torch.get(name, lambda x: getattr(torch, name)(x, **dim))
     calls[JAX] = in_jax.get(name, lambda x: getattr(jax.numpy, name)(x, axis))
-    if name in ("sum", "max", "argmax", "norm"):
+    if name in ("sum", "min", "max", "argmin", "argmax", "norm"):
         calls[NUMKONG] = lambda x: getattr(numkong, name)(x, axis=axis)
     return calls
+
+
+def reduction_row(name: str, targets: tuple[Target, ...], traffic: int = 0) -> Row:
+    return Row(name, (X,), reduction(name), targets, traffic, covers=(name,))
 
 
 def numpy_logsumexp(axis: int | None) -> Callable[[np.ndarray], Any]:
@@ -177,7 +192,24 @@ def adam(name: str, shapes: Callable[[int], Any], state: str) -> Row:
         STREAMING + times({DEEPSPEED: 4 if _core.get_cpu_target() == "avx2" else 1}, FROM_MEMORY),
         traffic=14 if state == "bfloat16" else 22,
         other_operands={TORCH: operands(state)},
+        covers=("adam_step",),
     )
+
+
+def casts_from(dtype: str) -> list[Row]:
+    """halfops.cast beside the dtype's own cast, and its stochastic rounding beside nearest."""
+    operands, plain = (Operand(dtype=dtype), OUT), cast("bfloat16")
+
+    def rounded(rounding: Any) -> Callable[..., Any]:
+        return lambda x, out: halfops.cast(x, out.dtype, rounding=rounding, seed=1, out=out)
+
+    name = f"halfops.cast from {dtype}"
+    nearest = plain | {OURS: rounded("nearest"), ASTYPE: plain[OURS]}
+    stochastic = {OURS: rounded("stochastic"), NEAREST: nearest[OURS]}
+    return [
+        Row(name, operands, nearest, times({ASTYPE: 1, TORCH: 1}), scales=False, covers=("cast",)),
+        Row(f"{name}, stochastic", operands, stochastic, times({NEAREST: 1 / 1.25}), scales=False),
+    ]
 
 
 def beside_eigen(name: str, ours: Callable[..., Any], theirs: Callable[..., Any]) -> Row:
@@ -193,10 +225,34 @@ def softmax(name: str, axis: int = -1) -> Calls:
     }
 
 
+def softmax_row(name: str, targets: tuple[Target, ...]) -> Row:
+    return Row(name, (MATRIX, replace(OUT, shape=square)), softmax(name), targets, covers=(name,))
+
+
 EXPIT: Calls = {
     OURS: lambda x, out: halfops.special.expit(x, out),
     TORCH: lambda x, out: torch.sigmoid(x, out=out),
     JAX: lambda x: jax.nn.sigmoid(x),
+}
+SILU: Calls = {
+    OURS: lambda x, out: halfops.special.silu(x, out),
+    TORCH: lambda x, out: torch.ops.aten.silu.out(x, out=out),
+    JAX: lambda x: jax.nn.silu(x),
+}
+GELU: Calls = {
+    OURS: lambda x, out: halfops.special.gelu(x, out),
+    TORCH: lambda x, out: torch.nn.functional.gelu(x, out=out),
+    JAX: lambda x: jax.nn.gelu(x, approximate=False),
+}
+CUMSUM: Calls = {
+    OURS: lambda x, out: np.cumsum(x, out=out),
+    NUMPY: lambda x, out: np.cumsum(x, out=out),
+    TORCH: lambda x, out: torch.cumsum(x, 0, out=out),
+}
+BLEND: Calls = {
+    OURS: lambda a, b, out: halfops.weighted_sum((a, b), (0.7, 0.3), out=out),
+    TORCH: lambda a, b, out: torch.lerp(a, b, 0.3, out=out),
+    JAX: lambda a, b: 0.7 * a + 0.3 * b,
 }
 ISINF = ufunc("isinf") | {TORCH: lambda x, out: torch.isinf(x)}
 SORT = on_numpy(np.sort) | {TORCH: lambda x: torch.sort(x)}
@@ -207,24 +263,43 @@ POSITIVE = Operand(fill="positive")
 MAIN = [
     Row("add", (X, X, OUT), ufunc("add"), STREAMING, traffic=6),
     Row("multiply", (X, X, OUT), ufunc("multiply"), STREAMING, traffic=6),
-    Row("cast from float32", (WIDE, OUT), cast("bfloat16"), STREAMING, traffic=6),
+    Row("cast from float32", (WIDE, OUT), cast("bfloat16"), STREAMING, 6).covering("bfloat16"),
     Row("cast to float32", (X, replace(OUT, dtype="float32")), cast("float32"), STREAMING, 6),
+    *casts_from("float64"),
+    Row(
+        "weighted_sum of two",
+        (X, X, OUT),
+        BLEND,
+        times({TORCH: 0.8}),
+        traffic=6,
+        covers=("weighted_sum",),
+    ),
     Row("isinf", (X, replace(OUT, dtype="bool")), ISINF, times({TORCH: 1, ML_DTYPES: 4}), 3),
     Row("exp", (X, OUT), ufunc("exp"), times({TORCH: 2.5})),
     Row("log", (POSITIVE, OUT), ufunc("log"), times({TORCH: 2.5})),
-    Row("tanh", (X, OUT), ufunc("tanh"), times({TORCH: 5})),
-    Row("expit", (X, OUT), EXPIT, times({TORCH: 2.5})),
+    Row("tanh", (X, OUT), ufunc("tanh"), times({TORCH: 2.5})),
+    Row("expit", (X, OUT), EXPIT, times({TORCH: 2.5})).covering("special.expit"),
+    Row("silu", (X, OUT), SILU, times({TORCH: 2.5})).covering("special.silu"),
+    Row("gelu", (X, OUT), GELU, times({TORCH: 2.5})).covering("special.gelu"),
     Row("logaddexp", (X, X, OUT), ufunc("logaddexp"), LOGADDEXP_TARGETS),
     Row("logaddexp2", (X, X, OUT), ufunc("logaddexp2"), LOGADDEXP_TARGETS),
-    Row("sum", (X,), reduction("sum"), STREAMING, traffic=2),
+    reduction_row("sum", STREAMING, traffic=2),
     Row("np.sum", (X,), on_numpy(np.sum), times({ML_DTYPES: 15}), traffic=2),
+    Row(
+        "np.cumsum",
+        (X, replace(OUT, dtype="float32")),
+        CUMSUM,
+        LEVEL,
+        scales=False,
+        other_operands={TORCH: (X, OUT)},
+    ),
     Row("sum over axis 0", (MATRIX,), reduction("sum", 0), times({TORCH: 1.5}), traffic=2),
-    Row("max", (X,), reduction("max"), STREAMING, traffic=2),
-    Row("argmax", (X,), reduction("argmax"), LEVEL, traffic=2),
-    Row("norm", (X,), reduction("norm"), LEVEL, traffic=2),
-    Row("var", (X,), reduction("var"), times({TORCH: 10})),
-    Row("logsumexp", (X,), reduction("logsumexp"), times({TORCH: 4})),
-    Row("softmax", (MATRIX, replace(OUT, shape=square)), softmax("softmax"), times({TORCH: 1.5})),
+    reduction_row("max", STREAMING, traffic=2),
+    reduction_row("argmax", LEVEL, traffic=2),
+    reduction_row("norm", LEVEL, traffic=2),
+    reduction_row("var", times({TORCH: 10})),
+    reduction_row("logsumexp", times({TORCH: 4})),
+    softmax_row("softmax", times({TORCH: 1.5})),
     adam("one tensor", lambda n: [(n,)], "bfloat16"),
     adam("one tensor", lambda n: [(n,)], "float32"),
     adam("144 tensors", transformer, "bfloat16"),

@@ -20,7 +20,7 @@ from typing import Any
 
 import report
 
-SUITES = ["main", "cliffs", "small", "sizes", "growth", "costs"]
+SUITES = ["main", "minor", "cliffs", "small", "sizes", "growth", "costs"]
 THREAD_VARIABLES = ["HALFOPS", "OMP", "OPENBLAS", "MKL"]
 
 
@@ -41,7 +41,7 @@ def positive(text: str) -> int:
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("--suites", nargs="+", choices=SUITES, default=["main", "small", "costs"])
+    add("--suites", nargs="+", choices=SUITES, default=["main", "minor", "small", "costs"])
     add("--rows", default="", help="only the rows whose names match this regular expression")
     add("--sizes", nargs="+", type=positive, help="such as 8 2^20; each suite has its own")
     add("--threads", nargs="+", type=positive, default=sorted({1, len(usable_cores())}))
@@ -80,7 +80,7 @@ def run_on(threads: int, options: argparse.Namespace) -> dict[str, Any]:
     is_first = threads == options.threads[0]
     results = []
     for suite, (table, sizes) in suites.SUITES.items():
-        if suite not in options.suites or (suite == "small" and not is_first):
+        if suite not in options.suites or (suite in ("minor", "small") and not is_first):
             continue
         cases = [
             (row, size) for size in options.sizes or sizes for row in table if row.size is None

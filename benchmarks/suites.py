@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from cliffs import CLIFFS
 from libraries import OURS
+from minor import MINOR
 from rows import MAIN, SMALL, Row, only
 
 
@@ -32,6 +33,7 @@ SWEPT = without_targets(
 )
 SUITES = {
     "main": Suite(MAIN),
+    "minor": Suite(MINOR, (1 << 18,)),
     "cliffs": Suite(CLIFFS),
     "small": Suite(SMALL),
     "sizes": Suite(SWEPT, tuple(1 << power for power in range(0, 28, 3))),

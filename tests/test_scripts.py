@@ -1,7 +1,9 @@
 """The demo and the benchmark run, at a size that takes moments. No time is checked here."""
 
+import importlib
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -9,9 +11,21 @@ from pathlib import Path
 import pytest
 
 import halfops
+from oracles import peer
 
 ROOT = Path(__file__).parents[1]
 DEMO = "examples/train_language_model.py"
+# The public names that have no row in benchmarks/run.py, and why.
+WITHOUT_A_ROW = {
+    "cuda": "It is a module.",
+    "get_num_threads": "It reads a setting.",
+    "set_num_threads": "It writes a setting.",
+    "show_config": "It prints settings.",
+    "cuda.device_count": "It asks the driver a question.",
+    "cuda.is_available": "It asks the driver a question.",
+    "cuda.DeviceArray": "It needs a GPU, and belongs to benchmarks/gpu.py.",
+    "cuda.to_device": "It needs a GPU, and belongs to benchmarks/gpu.py.",
+}
 
 
 def run_script(script, *arguments):
@@ -45,8 +59,28 @@ def test_demo_refuses_a_bad_file(tmp_path, content, message):
 
 
 @pytest.mark.heavy
+def test_every_public_name_has_a_benchmark_row_beside_a_peer(monkeypatch):
+    for name in ("torch", "scipy", "ml_dtypes"):
+        peer(name)
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    suites, libraries = map(importlib.import_module, ["suites", "libraries"])
+    covered = {
+        name
+        for suite in suites.SUITES.values()
+        for row in suite.rows
+        if any(each.peer in row.calls and libraries.installed(each.peer) for each in row.targets)
+        for name in row.covers
+    }
+    # A class's row stands for its members.
+    lines = re.findall(r"^([\w.]+): (\w+)", (ROOT / "tests/public_api.txt").read_text(), re.M)
+    public = {f"{module}.{name}".removeprefix("halfops.") for module, name in lines}
+    assert covered == public - WITHOUT_A_ROW.keys()
+    assert WITHOUT_A_ROW.keys() <= public
+
+
+@pytest.mark.heavy
 def test_every_benchmark_row_runs(tmp_path):
-    suites = ["main", "cliffs", "small", "sizes", "growth"]
+    suites = ["main", "minor", "cliffs", "small", "sizes", "growth"]
     options = ["--suites", *suites, "--sizes", "256", "--threads", "1", "--repeats", "1"]
     options += ["--rows", "^(?!matrix @ matrix|np.dot|sort)"]
     result = run_script("benchmarks/run.py", *options, "--output", tmp_path)
