@@ -13,7 +13,8 @@ typedef struct {
     ho_rounding rounding;
     bool flush; /* Subnormal inputs and results become zeros of their sign. */
     /* The CPU's kernel returns the exceptions that NumPy's casts to float16 raise: overflow, and
-     * underflow when a value under the smallest normal one is changed. For HO_NEAREST alone. */
+     * underflow when a value under the smallest normal one is changed. For HO_NEAREST, from or to
+     * bfloat16. */
     bool reports;
     ho_random_key key;
 } ho_cast;
@@ -33,7 +34,7 @@ HO_INLINE vu vf_cast_increment(ho_cast cast, vf x, vu index) {
     switch (cast.rounding) {
     case HO_UP: return vu_xor(if_negative, vu_set(0xffff));
     case HO_DOWN: return if_negative;
-    case HO_STOCHASTIC: return vu_draw(vu_random(cast.key, index), HO_FIRST_DRAW);
+    case HO_STOCHASTIC: return vu_draw(vu_random_high(cast.key, index), HO_FIRST_DRAW);
     case HO_NEAREST:
     case HO_TOWARD_ZERO: break;
     }

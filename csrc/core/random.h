@@ -38,11 +38,17 @@ enum { HO_RANDOM_GROUP_BITS = 5, HO_RANDOM_GROUP = 1 << HO_RANDOM_GROUP_BITS };
 typedef enum { HO_FIRST_DRAW, HO_SECOND_DRAW, HO_THIRD_DRAW } ho_draw;
 
 #if defined(HO_LANES)
-/* 32 bits for each index. The last two multipliers are those of MurmurHash3's last stage. */
-HO_INLINE vu vu_random(ho_random_key key, vu index) {
+/* The last two multipliers are those of MurmurHash3's last stage. Only the high halves are mixed.
+ */
+HO_INLINE vu vu_random_high(ho_random_key key, vu index) {
     vu x = vu_add(vu_mul(index, vu_set(0x9e3779b1)), vu_set(key.first));
     x = vu_add(vu_mul(vu_xor(x, vu_shr(x, 16)), vu_set(0x85ebca6b)), vu_set(key.second));
-    x = vu_mul(vu_xor(x, vu_shr(x, 13)), vu_set(0xc2b2ae35));
+    return vu_mul(vu_xor(x, vu_shr(x, 13)), vu_set(0xc2b2ae35));
+}
+
+/* 32 bits for each index. */
+HO_INLINE vu vu_random(ho_random_key key, vu index) {
+    const vu x = vu_random_high(key, index);
     return vu_xor(x, vu_shr(x, 16));
 }
 

@@ -55,7 +55,7 @@ HO_INLINE void ho_empty_buffer(const ho_blocks *blocks, int k, int64_t start, in
     if (blocks->streamed >> k & 1) {
         ho_cpu()->stream(ho_blocks_at(blocks, k, start), buffer, count * blocks->sizes[k], last);
         if (last) {
-            atomic_fetch_add_explicit(&ho_streamed_writes, 1, memory_order_relaxed);
+            ho_count_streamed_task(&ho_streamed_writes);
         }
     } else if (blocks->arrays) {
         ho_scatter(&blocks->arrays[k], start, buffer, count);

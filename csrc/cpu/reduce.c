@@ -24,6 +24,7 @@ enum { MAX_TASKS = 1024, MAX_PARTIALS = 1 << 16, MIN_SEGMENT = 512 };
 typedef struct {
     const ho_reduce_plan *plan;
     bool by_columns, in_place, uncached;
+    bool streamed; /* The rows of an uncached panel are read in turns. No cut depends on it. */
     /* No group crosses a multiple of `output_run`, and no panel one of `element_run`. */
     int64_t output_run, element_run;
     int64_t group_size, groups_per_run, panel_length;
@@ -60,6 +61,7 @@ static void choose_panels(reduce_job *job) {
         job->uncached =
             job->in_place && !ho_uses_center(plan->how.accumulation) &&
             plan->outputs * plan->length >= UNCACHED_BYTES / ho_format_size(plan->how.in);
+        job->streamed = job->uncached && ho_streamed_reads.enabled;
         job->group_size = TILE / job->panel_length * (job->uncached ? HO_ROW_STREAMS : 1);
     }
     job->group_size = ho_min(job->group_size, HO_MAX_GROUP);
@@ -91,7 +93,7 @@ static void summarize_box(const reduce_job *job, ho_box box, bool fresh, ho_part
     ho_panel panel = {.length = (int)box.length,
                       .count = (int)box.count,
                       .by_columns = job->by_columns,
-                      .uncached = job->uncached};
+                      .uncached = job->streamed};
     if (job->in_place && (job->by_columns ? box.count : box.length) >= HO_PANEL_MIN) {
         const ho_array *across = job->by_columns ? &plan->reduced : &plan->kept;
         panel.data = plan->kept.data + ho_offset(&plan->kept, box.row) +
@@ -115,7 +117,8 @@ static void summarize_box(const reduce_job *job, ho_box box, bool fresh, ho_part
     ho_summarize(plan->how, &panel, box.element, fresh, partials);
 }
 
-/* Takes whole tiles from the start of a box of one output, as HO_ROW_STREAMS rows of a panel.
+/* Takes whole tiles from the start of a box of one output, as HO_ROW_STREAMS equal parts: together
+ * as the rows of a panel, or one after another.
  * Returns how many elements that was. */
 static int64_t summarize_in_streams(const reduce_job *job, ho_box box, ho_partials *partials) {
     const ho_reduce_plan *plan = job->plan;
@@ -126,17 +129,21 @@ static int64_t summarize_in_streams(const reduce_job *job, ho_box box, ho_partia
                   size = ho_format_size(plan->how.in);
     const char *data =
         plan->kept.data + ho_offset(&plan->kept, box.row) + ho_offset(&plan->reduced, box.element);
-    for (int64_t i = 0; i < each; i += TILE) {
-        const ho_panel panel = {data + i * size, each * size, TILE, HO_ROW_STREAMS,
-                                .uncached = true};
-        ho_summarize(plan->how, &panel, box.element + i, i == 0, partials);
+    const int together = job->streamed ? HO_ROW_STREAMS : 1;
+    ho_partial total = {0};
+    for (int first = 0; each > 0 && first < HO_ROW_STREAMS; first += together) {
+        for (int64_t i = 0; i < each; i += TILE) {
+            const ho_panel panel = {data + (first * each + i) * size, each * size, TILE, together,
+                                    .uncached = job->streamed};
+            ho_summarize(plan->how, &panel, box.element + i, i == 0, partials);
+        }
+        for (int j = first; j < first + together; j++) {
+            ho_partial next = ho_get_partial(accumulation, partials, j - first);
+            next.count += accumulation == HO_ARG_EXTREME ? j * each : 0;
+            total = j ? ho_merge(accumulation, total, next) : next;
+        }
     }
-    for (int j = 1; each > 0 && j < HO_ROW_STREAMS; j++) {
-        ho_partial next = ho_get_partial(accumulation, partials, j);
-        next.count += accumulation == HO_ARG_EXTREME ? j * each : 0;
-        ho_set_partial(accumulation, partials, 0,
-                       ho_merge(accumulation, ho_get_partial(accumulation, partials, 0), next));
-    }
+    ho_set_partial(accumulation, partials, 0, total);
     return each * HO_ROW_STREAMS;
 }
 
@@ -159,8 +166,8 @@ static unsigned reduce_task(void *context, int64_t task) {
     for (int j = 0; j < HO_PANEL_MIN; j++) {
         ho_set_partial(plan->how.accumulation, &partials, j, (ho_partial){0});
     }
-    if (job->uncached) {
-        atomic_fetch_add_explicit(&ho_streamed_reads, 1, memory_order_relaxed);
+    if (job->streamed) {
+        ho_count_streamed_task(&ho_streamed_reads);
     }
     if (job->uncached && box.count == 1) {
         box.length = end - start;

@@ -99,12 +99,13 @@ static bool none_can_be_finite(const folds *f, bool fresh, const ho_partials *so
 static void fold_squares(folds *f, bool fresh, const ho_partials *so_far) {
     const float least = 0x1p-80f;
     reset_centers_and_scales(f);
-    /* Tiny values are most likely followed by more of them. */
-    if (!fresh && so_far->sum[0] > 0 && so_far->sum[0] < least) {
-        for (int j = 0; j < f->panel->count; j++) {
+    /* Tiny values are most likely followed by more of them. A value's scale depends on its own
+     * elements alone, and so do its bits. */
+    for (int j = 0; !fresh && j < f->panel->count; j++) {
+        if (so_far->sum[j] > 0 && so_far->sum[j] < least) {
             f->scales[j] = scale_for_squares((float)sqrt(so_far->sum[j]));
+            f->scaled = true;
         }
-        f->scaled = true;
     }
     fold_squares_once(f);
     if (all_within(f->first, f->panel->count, least) || none_can_be_finite(f, fresh, so_far)) {
@@ -112,7 +113,9 @@ static void fold_squares(folds *f, bool fresh, const ho_partials *so_far) {
     }
     fold(f, HO_FOLD_MAGNITUDE_KEY, f->second);
     for (int j = 0; j < f->panel->count; j++) {
-        f->scales[j] = scale_for_squares(ho_key_value(f->second[j].integer));
+        if (!all_within(&f->first[j], 1, least)) {
+            f->scales[j] = scale_for_squares(ho_key_value(f->second[j].integer));
+        }
         f->scaled |= f->scales[j] != 1;
     }
     if (f->scaled) {

@@ -4,34 +4,58 @@
 #include "runtime/dispatch.h"
 #include "runtime/pool.h"
 
-enum { BLOCK = 2048 };
+/* In elements. A task is some blocks. The kernel takes a few terms together, each with a buffer. */
+enum { BLOCK = 2048, TASK = 8 * BLOCK, TOGETHER = 4 };
+
+/* Where element `start` of an array lies, if it is contiguous as the output's shape has it. */
+static char *in_place(const ho_array *array, int64_t elements, int64_t start) {
+    const bool usable =
+        !array->swapped && ho_is_dense(array) && ho_count(array->ndim, array->shape) == elements;
+    return usable ? array->data + start * ho_format_size(array->format) : NULL;
+}
+
+static void sum_block(const ho_weighted_sum *sum, int64_t elements, int64_t start, int64_t count) {
+    _Alignas(64) float gathered[TOGETHER][BLOCK];
+    _Alignas(64) double sums[BLOCK];
+    ho_dims dims;
+    char *const direct = in_place(&sum->out, elements, start);
+    for (int64_t first = 0; first < sum->count; first += TOGETHER) {
+        ho_dense_term terms[TOGETHER];
+        const int together = (int)ho_min(TOGETHER, sum->count - first);
+        for (int k = 0; k < together; k++) {
+            const ho_term *term = &sum->terms[first + k];
+            terms[k] = (ho_dense_term){in_place(&term->array, elements, start), term->array.format,
+                                       term->weight};
+            if (!terms[k].data) {
+                const ho_array flat = ho_flatten_term(sum, &term->array, &dims);
+                ho_gather(gathered[k], &flat, start, count);
+                terms[k].data = (const char *)gathered[k];
+            }
+        }
+        const bool last = first + together == sum->count;
+        ho_cpu()->weighted_sum(terms, together, first ? sums : NULL,
+                               last ? sum->out.format : HO_F64,
+                               last && direct ? direct : (char *)sums, count);
+    }
+    if (!direct) {
+        const ho_array out = ho_flatten_term(sum, &sum->out, &dims);
+        ho_scatter(&out, start, sums, count);
+    }
+}
 
 static unsigned sum_task(void *context, int64_t task) {
     const ho_weighted_sum *sum = context;
-    const int64_t start = task * BLOCK,
-                  count = ho_min(BLOCK, ho_count(sum->out.ndim, sum->out.shape) - start);
-    double sums[BLOCK], stored[BLOCK];
-    float wide[BLOCK];
-    ho_dims dims;
-    for (int64_t k = 0; k < sum->count; k++) {
-        const ho_array term = ho_flatten_term(sum, &sum->terms[k].array, &dims);
-        const double weight = sum->terms[k].weight;
-        ho_gather(stored, &term, start, count);
-        ho_convert(HO_F32, wide, term.format, stored, count);
-        for (int64_t i = 0; i < count; i++) {
-            sums[i] = k ? sums[i] + weight * wide[i] : weight * wide[i];
-        }
+    const int64_t elements = ho_count(sum->out.ndim, sum->out.shape);
+    for (int64_t start = task * TASK; start < ho_min((task + 1) * TASK, elements); start += BLOCK) {
+        sum_block(sum, elements, start, ho_min(BLOCK, elements - start));
     }
-    const ho_array out = ho_flatten_term(sum, &sum->out, &dims);
-    ho_convert(out.format, stored, HO_F64, sums, count);
-    ho_scatter(&out, start, stored, count);
     return 0;
 }
 
 bool ho_cpu_weighted_sum(ho_weighted_sum *sum, bool (*interrupted)(void)) {
     const int64_t elements = ho_count(sum->out.ndim, sum->out.shape);
-    const double each = 2 + 0.5 * (double)sum->count;
-    const ho_work work = {sum_task, sum, ho_ceil_div(elements, BLOCK), each * (double)elements,
+    const double each = 0.15 + 0.1 * (double)sum->count;
+    const ho_work work = {sum_task, sum, ho_ceil_div(elements, TASK), each * (double)elements,
                           interrupted};
     return !(ho_parallel(&work) & HO_INTERRUPTED);
 }

@@ -9,6 +9,8 @@
 #include "kernels/logaddexp.h"
 #include "kernels/ufunc/look_up.h"
 #include "kernels/ufunc/pairs.h"
+#include "kernels/ufunc/polynomials.h"
+#include "kernels/weighted_sum.h"
 #include "kernels/products.h"
 #include "kernels/rows.h"
 #include "kernels/step.h"
@@ -16,6 +18,7 @@
 
 const ho_kernels HO_TARGET_TABLE = {
     .name = HO_TARGET_NAME,
+    .lanes = HO_LANES,
     .gather = gather,
     .scatter = scatter,
 #if defined(HO_STREAMING_STORES)
@@ -27,9 +30,11 @@ const ho_kernels HO_TARGET_TABLE = {
     .cast = cast_block,
     .rows = {HO_ROW_RULES(ROW_TABLE_ROW, )},
     .step = step_block,
+    .weighted_sum = weighted_sum,
     .fold = {EACH_FOLD(FOLD_TABLE_ROW)},
     .pairs = {HO_PAIR_FUNCTIONS(PAIR_ENTRY)},
     .finish_logaddexp = pair_kernel_finish_logaddexp,
+    .polynomials = {HO_POLYNOMIALS(POLYNOMIAL_ENTRY)},
     .look_up = look_up,
     .any_extreme = any_extreme,
     .dot_rows = dot_rows,

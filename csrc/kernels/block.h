@@ -13,6 +13,13 @@ typedef struct {
     uint32_t first_index;
 } ho_block;
 
+/* Elements of a wide format, and their weight. */
+typedef struct {
+    const char *data;
+    ho_format format;
+    double weight;
+} ho_dense_term;
+
 /* A matrix that is folded to `count` values, each from `length` elements. Element i of value j is
  *   by rows:     i elements and j * stride bytes past `data`, with length >= HO_PANEL_MIN;
  *   by columns:  j elements and i * stride bytes past `data`, with count >= HO_PANEL_MIN. */
@@ -22,8 +29,7 @@ typedef struct {
     int64_t stride;
     int length, count;
     bool by_columns;
-    /* A hint, which changes no result. One core reads memory about half as fast again from several
-     * distant places as from one, so HO_ROW_STREAMS rows are then read together. */
+    /* A hint to read HO_ROW_STREAMS rows in turns, which changes no result. */
     bool uncached;
 } ho_panel;
 enum { HO_ROW_STREAMS = 4 };

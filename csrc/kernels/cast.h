@@ -147,7 +147,16 @@ HO_INLINE unsigned cast_f32_to_bf16(ho_cast cast, ho_block block) {
     return flags | cast_range(cast, block, i, block.count);
 }
 
-/* The vocabulary has no float64; compilers vectorise this loop. */
+/* The vocabulary has no float64; compilers vectorise these two loops. */
+HO_INLINE unsigned cast_f64_to_f32(ho_cast cast, ho_block block) {
+    for (int64_t i = 0; i < block.count; i++) {
+        double x;
+        memcpy(&x, block.data[1] + 8 * i, sizeof x);
+        ho_store_f64_as(cast.to, block.data[0] + 4 * i, x);
+    }
+    return 0;
+}
+
 HO_INLINE unsigned cast_to_f64(ho_cast cast, ho_block block) {
     for (int64_t i = 0; i < block.count; i++) {
         ho_store_f64_as(HO_F64, block.data[0] + 8 * i,
@@ -173,48 +182,60 @@ HO_INLINE vf cast_load_odd(const char *from, bool coarse, vu *outside) {
     return vf_from_bits(vu_or(vu_or(vu_shl(rebiased, 3), low), vu_and(odd, vu_set(0x80000000))));
 }
 
-HO_INLINE unsigned cast_f64_to_bf16(ho_cast cast, ho_block block) {
+HO_INLINE unsigned cast_f64_to_halves(ho_cast cast, ho_block block) {
     enum { VECTORS = CAST_GROUP / HO_LANES };
-    const bool nearest = cast.rounding == HO_NEAREST;
+    const bool nearest = cast.rounding == HO_NEAREST, to_bf16 = cast.to == HO_BF16;
     unsigned flags = 0;
     int64_t i = 0;
     for (; i + CAST_GROUP <= block.count; i += CAST_GROUP) {
-        vu rounded[VECTORS], outside = vu_set(0);
+        ho_stream_ahead(block.data[1] + 8 * i, (int64_t)8 * CAST_GROUP);
+        vf rounded[VECTORS];
+        vu outside = vu_set(0);
         HO_UNROLL for (int64_t k = 0; k < VECTORS; k++) {
             const int64_t at = i + k * HO_LANES;
             const vf x = cast_load_odd(block.data[1] + 8 * at, nearest, &outside);
+            const vu index = block_indices(&block, at);
+            /* No lane that counts is NaN. */
+            const vu increment =
+                nearest ? vf_nearest_increment(x) : vf_cast_increment(cast, x, index);
             rounded[k] =
-                vu_add(vf_bits(x), nearest ? vf_nearest_increment(x)
-                                           : vf_cast_increment(cast, x, block_indices(&block, at)));
+                to_bf16 ? vf_from_bits(vu_add(vf_bits(x), increment)) : vf_cast(cast, x, index);
         }
         if (HO_UNLIKELY(vm_bits(vu_gt_signed(vu_set(0), outside)))) {
             flags |= cast_range(cast, block, i, i + CAST_GROUP);
             continue;
         }
         HO_UNROLL for (int64_t k = 0; k < VECTORS; k++) {
-            vu_store_high(block.data[0] + 2 * (i + k * HO_LANES), rounded[k]);
+            vf_store_rounded(cast.to, block.data[0] + 2 * (i + k * HO_LANES), rounded[k]);
         }
     }
     return flags | cast_range(cast, block, i, block.count);
 }
 
-/* The casts that get code of their own unless they flush: X(from, to, rounding, loop). */
+/* The casts that get code of their own unless they flush or their indices are permuted: X(from, to,
+ * rounding, loop). */
 #define COMMON_CASTS(X)                                                                            \
     X(BF16, F32, NEAREST, cast_bf16_to_f32)                                                        \
     X(F32, BF16, NEAREST, cast_f32_to_bf16)                                                        \
-    X(F64, BF16, NEAREST, cast_f64_to_bf16)                                                        \
+    X(F64, BF16, NEAREST, cast_f64_to_halves)                                                      \
     X(BF16, F64, NEAREST, cast_to_f64)                                                             \
+    X(F64, F16, NEAREST, cast_f64_to_halves)                                                       \
+    X(F64, F32, NEAREST, cast_f64_to_f32)                                                          \
+    X(F32, F64, NEAREST, cast_to_f64)                                                              \
     X(F16, BF16, NEAREST, cast_plainly)                                                            \
     X(BF16, F16, NEAREST, cast_plainly)                                                            \
     X(F32, F16, NEAREST, cast_plainly)                                                             \
     X(F16, F32, NEAREST, cast_plainly)                                                             \
     X(F32, BF16, STOCHASTIC, cast_plainly)                                                         \
-    X(F64, BF16, STOCHASTIC, cast_f64_to_bf16)
+    X(F64, BF16, STOCHASTIC, cast_f64_to_halves)
 
 #define CAST_KERNEL(FROM, TO, MODE, loop)                                                          \
     HO_COLD unsigned cast_##FROM##_##TO##_##MODE(const ho_cast *cast, const ho_block *block) {     \
-        return loop((ho_cast){HO_##FROM, HO_##TO, HO_##MODE, false, cast->reports, cast->key},     \
-                    *block);                                                                       \
+        const bool reports = cast->reports && HO_##MODE == HO_NEAREST;                             \
+        ho_block in_order = *block;                                                                \
+        in_order.indices = NULL;                                                                   \
+        return loop((ho_cast){HO_##FROM, HO_##TO, HO_##MODE, false, reports, cast->key},           \
+                    in_order);                                                                     \
     }
 COMMON_CASTS(CAST_KERNEL)
 
@@ -223,13 +244,14 @@ HO_COLD unsigned cast_uncommon(const ho_cast *cast, const ho_block *block) {
 }
 
 #define CAST_IF_COMMON(FROM, TO, MODE, loop)                                                       \
-    if (cast->from == HO_##FROM && cast->to == HO_##TO && cast->rounding == HO_##MODE &&           \
-        !cast->flush) {                                                                            \
+    if (cast->from == HO_##FROM && cast->to == HO_##TO && cast->rounding == HO_##MODE) {           \
         return cast_##FROM##_##TO##_##MODE(cast, block);                                           \
     }
 
 static unsigned cast_block(const ho_cast *cast, const ho_block *block) {
-    COMMON_CASTS(CAST_IF_COMMON)
+    if (!cast->flush && !block->indices) {
+        COMMON_CASTS(CAST_IF_COMMON)
+    }
     if (cast->from != HO_F64 || cast->to != HO_F64) {
         return cast_uncommon(cast, block);
     }

@@ -26,10 +26,7 @@ HO_COLD vf settle_logaddexp(ho_format format, vf a, vf b, vf result, uint32_t do
 enum { LOGADDEXP_TURN = 2 * HO_LANES, LOGADDEXP_BLOCK = 512 };
 
 HO_INLINE vf logaddexp_load(ho_format format, const char *x, int64_t i, int k) {
-    if (format == HO_BF16) {
-        return k ? pair_odd(vu_load(x + 2 * i)) : pair_even(vu_load(x + 2 * i));
-    }
-    return vf_load_as(format, x + (i + (int64_t)k * HO_LANES) * ho_format_size(format));
+    return pair_load_either(format, format == HO_BF16, x + i * ho_format_size(format), k);
 }
 
 HO_INLINE void logaddexp_store(ho_format format, char *out, int64_t i, const vf results[2]) {

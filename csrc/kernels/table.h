@@ -7,6 +7,7 @@
 #include "core/step.h"
 #include "kernels/block.h"
 #include "kernels/ufunc/pair_list.h"
+#include "kernels/ufunc/polynomial_list.h"
 
 /* Contiguous arrays of any alignment. An output may be the same memory as an input. */
 typedef void (*ho_binary_kernel)(const void *a, const void *b, void *out, int64_t count);
@@ -16,6 +17,7 @@ enum { HO_DEPTH_BLOCK = 4096 };
 
 typedef struct {
     const char *name;
+    intptr_t lanes;
 
     /* Copies of `count` elements of `size` bytes, to and from contiguous memory. No overlap. */
     void (*gather)(void *to, const void *from, int64_t stride, int64_t count, int size);
@@ -30,12 +32,18 @@ typedef struct {
     /* Returns HO_FP_* flags if the cast reports them. */
     unsigned (*cast)(const ho_cast *cast, const ho_block *block);
     void (*step)(const ho_step_form *form, const ho_step_scalars *scalars, const ho_block *block);
+    /* Adds contiguous terms, in order and in double, to `so_far` if that is not NULL, and rounds
+     * the sums once to a wide format or float64. The output may start where an input of elements as
+     * large or larger does. */
+    void (*weighted_sum)(const ho_dense_term *terms, int count, const double *so_far,
+                         ho_format format, char *out, int64_t length);
     ho_fold_kernel fold[HO_FOLDS][HO_WIDE_COUNT];
     void (*rows[HO_ROW_RULE_COUNT][HO_WIDE_COUNT])(const ho_strips *strips);
 
     /* The bfloat16 ufuncs. */
     ho_pair_kernel pairs[HO_PAIR_COUNT];
     ho_pair_kernel finish_logaddexp;
+    ho_polynomial_kernel polynomials[HO_POLYNOMIAL_COUNT];
     /* y[i] = results[x[i]], for 16-bit results with two readable bytes before them. */
     void (*look_up)(const char *results, const uint16_t *x, uint16_t *y, int64_t count);
     /* Whether a bfloat16 y[i] is not finite, or has a magnitude whose bits are at most `tiny`.

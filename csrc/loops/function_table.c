@@ -6,7 +6,7 @@
 #include "runtime/dispatch.h"
 #include "runtime/platform.h"
 
-enum { MAGNITUDE = 0x7fff, INFINITE = 0x7f80, MIN_NORMAL = 0x80 };
+enum { SIGN = 0x8000, MAGNITUDE = 0x7fff, INFINITE = 0x7f80, MIN_NORMAL = 0x80 };
 enum { FEW = 32, BLOCK = 1024 };
 
 uint16_t ho_bf16_from_f64_flagged(double value, unsigned *flags) {
@@ -43,6 +43,46 @@ static void finish_flags(ho_function_table *table) {
     }
 }
 
+#define POLYNOMIAL_ROW(name, ...) {#name, {__VA_ARGS__}},
+static const struct {
+    const char *name;
+    ho_domain domain;
+} polynomials[] = {HO_POLYNOMIALS(POLYNOMIAL_ROW)};
+
+/* Whether a polynomial gives the table's results, which have no flags, for the arguments from
+ * `first` to `last`. */
+static bool agrees_on(const ho_function_table *table, int which, int first, int last) {
+    uint16_t x[HO_POLYNOMIAL_GROUP], y[HO_POLYNOMIAL_GROUP];
+    unsigned differences = 0;
+    for (; first <= last && !differences; first += HO_POLYNOMIAL_GROUP) {
+        for (int i = 0; i < HO_POLYNOMIAL_GROUP; i++) {
+            x[i] = (uint16_t)ho_min(first + i, last);
+        }
+        if (!ho_cpu()->polynomials[which](x, y, HO_POLYNOMIAL_GROUP)) {
+            return false;
+        }
+        for (int i = 0; i < HO_POLYNOMIAL_GROUP; i++) {
+            differences |= (unsigned)(y[i] ^ table->results[x[i]]) | table->flags[x[i]];
+        }
+    }
+    return !differences;
+}
+
+/* A polynomial is known by its results alone, so it cannot change any. */
+static int find_polynomial(const ho_function_table *table) {
+    for (int which = 0; which < HO_POLYNOMIAL_COUNT; which++) {
+        const ho_domain domain = polynomials[which].domain;
+        if (agrees_on(table, which, domain.most, domain.most) &&
+            agrees_on(table, which, domain.least, domain.most) &&
+            (!domain.symmetric ||
+             (agrees_on(table, which, 0, 0) && agrees_on(table, which, SIGN, SIGN) &&
+              agrees_on(table, which, SIGN | domain.least, SIGN | domain.most)))) {
+            return which;
+        }
+    }
+    return -1;
+}
+
 static ho_function_table *build(double (*formula)(double), const double *values) {
     ho_function_table *table = malloc(sizeof *table);
     if (!table) {
@@ -52,8 +92,9 @@ static ho_function_table *build(double (*formula)(double), const double *values)
     for (uint32_t i = 0; i < HO_TABLE_ENTRIES; i++) {
         set_entry(table, i, formula ? formula(ho_bf16_to_f32((uint16_t)i)) : values[i]);
     }
-    ho_fp_leave(saved);
     finish_flags(table);
+    table->polynomial = find_polynomial(table);
+    ho_fp_leave(saved);
     return table;
 }
 
@@ -68,32 +109,62 @@ static bool may_have_flags(const ho_function_table *table, const uint16_t *x, co
                                  wanted & HO_FP_UNDERFLOW ? MIN_NORMAL : -1);
 }
 
-unsigned ho_table_kernel(char *const *data, int64_t count, const void *context) {
-    const ho_function_table *table = context;
-    unsigned flags = 0;
+/* Up to BLOCK values. `flags` are those that are known already. */
+static unsigned look_up(const ho_function_table *table, const uint16_t *x, uint16_t *y,
+                        int64_t count, unsigned flags) {
     if (count <= FEW) {
         for (int64_t i = 0; i < count; i++) {
-            const uint16_t x = ((const volatile uint16_t *)data[0])[i];
-            ((uint16_t *)data[1])[i] = table->results[x];
-            flags |= table->flags[x];
+            const uint16_t argument = ((const volatile uint16_t *)x)[i];
+            y[i] = table->results[argument];
+            flags |= table->flags[argument];
         }
         return flags;
     }
     uint16_t kept[BLOCK];
-    for (int64_t start = 0; start < count; start += BLOCK) {
-        const int64_t part = ho_min(BLOCK, count - start);
-        const uint16_t *x = (const uint16_t *)data[0] + start;
-        uint16_t *y = (uint16_t *)data[1] + start;
-        if (x == y) {
-            x = memcpy(kept, x, (size_t)part * sizeof *x);
+    if (x == y) {
+        x = memcpy(kept, x, (size_t)count * sizeof *x);
+    }
+    ho_cpu()->look_up((const char *)table + offsetof(ho_function_table, results), x, y, count);
+    if (flags != table->all_flags &&
+        may_have_flags(table, x, y, count, table->all_flags & ~flags)) {
+        for (int64_t i = 0; i < count; i++) {
+            flags |= table->flags[((const volatile uint16_t *)x)[i]];
         }
-        ho_cpu()->look_up((const char *)table + offsetof(ho_function_table, results), x, y, part);
-        if (flags != table->all_flags &&
-            may_have_flags(table, x, y, part, table->all_flags & ~flags)) {
-            for (int64_t i = 0; i < part; i++) {
-                flags |= table->flags[((const volatile uint16_t *)x)[i]];
-            }
-        }
+    }
+    return flags;
+}
+
+/* With fewer lanes, looking up is about as fast or faster. */
+static bool uses_polynomial(const ho_function_table *table) {
+    return table->polynomial >= 0 && ho_cpu()->lanes >= 16;
+}
+
+float ho_table_nanoseconds(const ho_function_table *table) {
+    return uses_polynomial(table) ? 0.2f : 0.4f;
+}
+
+const char *ho_table_polynomial(const ho_function_table *table) {
+    return table->polynomial < 0 ? NULL : polynomials[table->polynomial].name;
+}
+
+unsigned ho_table_kernel(char *const *data, int64_t count, const void *context) {
+    const ho_function_table *table = context;
+    const uint16_t *x = (const uint16_t *)data[0];
+    uint16_t *y = (uint16_t *)data[1];
+    const bool computes = count >= 2 * HO_POLYNOMIAL_GROUP && uses_polynomial(table);
+    const ho_fp_state saved = computes ? ho_fp_enter() : 0;
+    unsigned flags = 0;
+    for (int64_t start = 0, part; start < count; start += part) {
+        const int64_t done =
+            computes ? ho_cpu()->polynomials[table->polynomial](x + start, y + start, count - start)
+                     : 0;
+        start += done;
+        /* An unusual value that comes soon after another is likely to have more company. */
+        part = ho_min(done > BLOCK / 4 ? HO_POLYNOMIAL_GROUP : BLOCK, count - start);
+        flags = look_up(table, x + start, y + start, part, flags);
+    }
+    if (computes) {
+        ho_fp_leave(saved);
     }
     return flags;
 }

@@ -12,12 +12,19 @@ typedef struct {
     uint16_t results[HO_TABLE_ENTRIES];
     uint8_t flags[HO_TABLE_ENTRIES]; /* HO_FP_* */
     unsigned special_flags; /* those of zeros, infinities and NaNs, of which data is often full */
+    int polynomial;         /* one that gives the same results and no flags on its domain, or -1 */
 } ho_function_table;
 
 /* Each rounds the function's float64 values once, and returns memory for free(), or NULL if there
  * is none. An infinity from a finite argument counts as a pole, unless a neighbour has one too. */
 ho_function_table *ho_table_from_formula(double (*formula)(double));
 ho_function_table *ho_table_from_values(const double *values);
+
+/* Roughly what an element takes. */
+float ho_table_nanoseconds(const ho_function_table *table);
+
+/* The name of the polynomial that stands in for the table, or NULL. */
+const char *ho_table_polynomial(const ho_function_table *table);
 
 /* The kernel of an ho_loop, for aligned operands. The context is the table. */
 unsigned ho_table_kernel(char *const *data, int64_t count, const void *context);

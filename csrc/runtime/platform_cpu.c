@@ -27,6 +27,16 @@ bool ho_cpu_has_avx512(void) {
                        SAVES_ZMM);
 }
 
+/* Both are family 0x19, and only the later has AVX-512. */
+int ho_cpu_zen_generation(void) {
+    unsigned a, b, c, d;
+    if (!__get_cpuid(0, &a, &b, &c, &d) || b != signature_AMD_ebx ||
+        !__get_cpuid(1, &a, &b, &c, &d) || (a >> 8 & 0xf) + (a >> 20 & 0xff) != 0x19) {
+        return 0;
+    }
+    return __get_cpuid_count(7, 0, &a, &b, &c, &d) && (b & bit_AVX512F) ? 4 : 3;
+}
+
 void ho_cpu_relax(void) { _mm_pause(); }
 
 /* Writing MXCSR stalls the pipeline, so it is written only when it has to change. */
@@ -47,6 +57,8 @@ void ho_fp_leave(ho_fp_state saved) {
 }
 
 #elif defined(__aarch64__)
+
+int ho_cpu_zen_generation(void) { return 0; }
 
 void ho_cpu_relax(void) { __asm__ volatile("yield"); }
 

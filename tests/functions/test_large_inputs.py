@@ -29,9 +29,12 @@ PERIOD = 10_007
 
 @contextlib.contextmanager
 def streaming(kind):
-    """Asserts that the block "reads" several streams, or "writes" past the cache."""
-    before = _core.streamed_tasks()[kind]
-    yield
+    """Has the block read several streams and write past the cache, and asserts that it did one."""
+    before, usual = _core.streamed_tasks()[kind], _core.set_streaming(True, True)
+    try:
+        yield
+    finally:
+        _core.set_streaming(*usual)
     possible = kind == "reads" or _core.get_cpu_target() in ("avx2", "avx512")
     assert (_core.streamed_tasks()[kind] > before) == possible
 
@@ -76,6 +79,21 @@ def test_reduction_of_several_streams(name, dtype):
             _core.set_cpu_target(target)
             halfops.set_num_threads(threads)
             assert_identical(getattr(halfops, name)(x, axis), expected)
+
+
+@pytest.mark.parametrize("name", ["sum", "norm", "argmax"])
+def test_one_stream_gives_the_bits_of_several(name, request):
+    usual = _core.set_streaming(False, False)
+    request.addfinalizer(lambda: _core.set_streaming(*usual))
+    x = repeated(normal(PERIOD, FLOAT32), STREAMED_INPUT_BYTES // 4 + 54_321)
+    scales = np.exp2(np.arange(x.size) // 30_011 % 3 * -25 - 20).astype(FLOAT32)
+    options = {} if name == "argmax" else {"dtype": np.float64}
+    for view in (x, x * scales):
+        before = _core.streamed_tasks()
+        expected = getattr(halfops, name)(view, **options)
+        assert _core.streamed_tasks() == before
+        with streaming("reads"):
+            assert getattr(halfops, name)(view, **options) == expected
 
 
 def test_several_streams_count_each_element_once_and_keep_its_index():

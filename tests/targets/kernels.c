@@ -115,7 +115,7 @@ static void try_cast(int from, int to) {
     ho_cast cast = {from, to, .key = ho_make_random_key(1, 2)};
     cast.rounding = draw_below(2) ? HO_NEAREST : draw_below(HO_STOCHASTIC + 1);
     cast.flush = draw_below(4) == 0;
-    cast.reports = cast.rounding == HO_NEAREST && !cast.flush && draw_below(2);
+    cast.reports = cast.rounding == HO_NEAREST && !cast.flush && (from == HO_BF16 || to == HO_BF16);
     const ho_block block = any_block((ho_format[]){to, from}, 2);
     digest_word(KERNEL(cast)(&cast, &block));
 }
@@ -255,6 +255,31 @@ static void try_look_up(int tiny, int unused) {
     digest_word(KERNEL(any_extreme)(x, draw_below(2) ? y : NULL, count, tiny ? 0x80 : -1));
 }
 
+/* The kernel stops at an unusual value, so most trials have none. */
+static void try_polynomial(int which, int unused) {
+    (void)unused;
+    const int count = any_length();
+    uint16_t *x = aligned_array(HO_BF16, count, 2), *y = aligned_array(HO_BF16, count, 2);
+    for (int i = 0, ordinary = (int)draw_below(2 * (uint32_t)count + 1);
+         i < ho_min(ordinary, count); i++) {
+        x[i] = (uint16_t)(0x3800 + draw_below(0x940) +
+                          (which == HO_POLYNOMIAL_log ? 0 : x[i] & 0x8000));
+    }
+    digest_word((uint64_t)KERNEL(polynomials[which])(x, y, count));
+}
+
+static void try_weighted_sum(int format, int carries) {
+    ho_dense_term terms[4];
+    const int length = any_length(), count = 1 + (int)draw_below(HO_COUNT_OF(terms));
+    for (int k = 0; k < count; k++) {
+        terms[k].format = draw_below(HO_WIDE_COUNT);
+        terms[k].data = array(terms[k].format, length);
+        terms[k].weight = ((double)draw_below(21) - 10) / 10;
+    }
+    const double *so_far = carries ? aligned_array(HO_F64, length, 8) : NULL;
+    KERNEL(weighted_sum)(terms, count, so_far, format, array(format, length), length);
+}
+
 static void try_products(int dots, int unused) {
     (void)unused;
     const int length = any_length() % 300, rows = (int)draw_below(20), pitch = length + 3;
@@ -311,6 +336,8 @@ static const struct {
     {"fold", try_fold, 0, HO_FOLDS, HO_WIDE_COUNT},
     {"rows", try_rows, 0, HO_WIDE_COUNT, HO_ROW_RULE_COUNT},
     {NULL, try_pair, 0, HO_COUNT_OF(pairs), 1},
+    {"polynomial", try_polynomial, 0, HO_POLYNOMIAL_COUNT, 1},
+    {"weighted_sum", try_weighted_sum, 0, HO_F64 + 1, 2},
     {"look_up", try_look_up, 0, 2, 1},
     {"products", try_products, 0, 2, 1},
     {"totals", try_totals, 0, 2, 1},
@@ -319,6 +346,7 @@ static const struct {
 static bool every_entry_was_run(void) {
     bool all = true;
     mark_as_run(&cpu->name);
+    mark_as_run(&cpu->lanes);
     for (size_t i = 0; i < HO_COUNT_OF(was_run); i++) {
         void *entry;
         memcpy(&entry, (const char *)cpu + i * sizeof entry, sizeof entry);

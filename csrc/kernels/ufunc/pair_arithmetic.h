@@ -10,6 +10,15 @@
 HO_INLINE vf pair_even(vu pair) { return vf_from_bits(vu_shl(pair, 16)); }
 HO_INLINE vf pair_odd(vu pair) { return vf_from_bits(vu_and(pair, vu_set(0xffff0000))); }
 
+/* Vector v of an array: if `paired`, the even or the odd bfloat16 elements of a pair of vectors. */
+HO_INLINE vf pair_load_either(ho_format format, bool paired, const char *x, int64_t v) {
+    if (paired) {
+        const vu pair = vu_load(x + v / 2 * sizeof(vu));
+        return v % 2 ? pair_odd(pair) : pair_even(pair);
+    }
+    return vf_load_as(format, x + v * HO_LANES * ho_format_size(format));
+}
+
 /* A NaN made from bfloat16 operands has zeros in its low half, so the carry cannot spoil it. */
 HO_INLINE vu pair_nearest(vf even, vf odd) {
     return vh_join_high(vu_add(vf_bits(even), vf_nearest_increment(even)),

@@ -54,8 +54,18 @@ static PyObject *set_cpu_target(PyObject *Py_UNUSED(module), PyObject *argument)
 }
 
 static PyObject *streamed_tasks(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(ignored)) {
-    return Py_BuildValue("{sLsL}", "reads", (long long)ho_streamed_reads, "writes",
-                         (long long)ho_streamed_writes);
+    return Py_BuildValue("{sLsL}", "reads", (long long)ho_streamed_reads.tasks, "writes",
+                         (long long)ho_streamed_writes.tasks);
+}
+
+/* For the tests. Returns the previous setting. */
+static PyObject *set_streaming(PyObject *Py_UNUSED(module), PyObject *args) {
+    int reads, writes;
+    if (!PyArg_ParseTuple(args, "pp", &reads, &writes)) {
+        return NULL;
+    }
+    return Py_BuildValue("NN", PyBool_FromLong(atomic_exchange(&ho_streamed_reads.enabled, reads)),
+                         PyBool_FromLong(atomic_exchange(&ho_streamed_writes.enabled, writes)));
 }
 
 static PyMethodDef methods[] = {
@@ -64,12 +74,14 @@ static PyMethodDef methods[] = {
     {"cpu_targets", cpu_targets, METH_NOARGS, NULL},
     {"get_cpu_target", get_cpu_target, METH_NOARGS, NULL},
     {"set_cpu_target", set_cpu_target, METH_O, NULL},
+    {"set_streaming", set_streaming, METH_VARARGS, NULL},
     {"streamed_tasks", streamed_tasks, METH_NOARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
 
 int ho_init_runtime(PyObject *module) {
     ho_pool_init();
+    ho_streaming_init();
     if (PyModule_AddIntConstant(module, "MAX_THREADS", HO_MAX_THREADS) < 0) {
         return -1;
     }

@@ -6,10 +6,15 @@
 #include "python/fp_flags.h"
 
 /* The ufunc owns, as its `obj`, a tuple of the table's bytes, the name and the docstring. */
+static const ho_function_table *table_of(PyObject *ufunc) {
+    return (const ho_function_table *)PyBytes_AS_STRING(
+        PyTuple_GET_ITEM(((PyUFuncObject *)ufunc)->obj, 0));
+}
+
 static int run_table(PyArrayMethod_Context *context, char *const *data, const npy_intp *count,
                      const npy_intp *strides, NpyAuxData *Py_UNUSED(state)) {
-    PyObject *table = PyTuple_GET_ITEM(((PyUFuncObject *)context->caller)->obj, 0);
-    const ho_loop loop = {ho_table_kernel, PyBytes_AS_STRING(table), 1, 1, {2, 2}, 0.4f, true};
+    const ho_function_table *table = table_of(context->caller);
+    const ho_loop loop = {ho_table_kernel, table, 1, 1, {2, 2}, ho_table_nanoseconds(table), true};
     return ho_numpy_loop(&loop, data, strides, *count);
 }
 
@@ -75,8 +80,19 @@ static PyObject *table_ufunc(PyObject *Py_UNUSED(module), PyObject *arguments) {
     return ufunc;
 }
 
+/* For the tests: which polynomial stands in for the table of these values, or None. */
+static PyObject *table_polynomial(PyObject *module, PyObject *values) {
+    PyObject *arguments = Py_BuildValue("Oss", values, "", "");
+    PyObject *ufunc = arguments ? table_ufunc(module, arguments) : NULL;
+    PyObject *name = ufunc ? Py_BuildValue("z", ho_table_polynomial(table_of(ufunc))) : NULL;
+    Py_XDECREF(ufunc);
+    Py_XDECREF(arguments);
+    return name;
+}
+
 static PyMethodDef methods[] = {
     {"table_ufunc", table_ufunc, METH_VARARGS, NULL},
+    {"table_polynomial", table_polynomial, METH_O, NULL},
     {NULL, NULL, 0, NULL},
 };
 

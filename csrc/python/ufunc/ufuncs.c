@@ -161,6 +161,9 @@ static int get_loop(PyArrayMethod_Context *context, int Py_UNUSED(aligned),
     call->base = (NpyAuxData){.free = free_call, .clone = clone_call};
     call->loop = entry->loop;
     call->loop.context = kernel_context;
+    if (entry->row->formula) {
+        call->loop.nanoseconds = ho_table_nanoseconds(kernel_context);
+    }
     call->reducer = entry->reducer;
     call->reducing = entry->reducer && next_call_may_reduce && !signs_are_missing;
     call->totals = (ho_totals){0};

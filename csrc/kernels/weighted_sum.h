@@ -1,0 +1,141 @@
+/* The weighted sum of a few arrays. The lane vocabulary has no float64, so the sums are the
+ * compiler's own vectors, two to a vf. */
+#ifndef HALFOPS_KERNELS_WEIGHTED_SUM_H
+#define HALFOPS_KERNELS_WEIGHTED_SUM_H
+
+#include "kernels/block.h"
+#include "kernels/ufunc/pair_arithmetic.h"
+
+enum { SUM_LANES = (HO_LANES + 1) / 2, SUM_HALVES = HO_LANES / SUM_LANES, SUM_VECTORS = 4 };
+typedef double sum_doubles __attribute__((vector_size(8 * SUM_LANES)));
+typedef uint64_t sum_words __attribute__((vector_size(8 * SUM_LANES)));
+
+/* GCC converts well only between a whole vf and both halves. */
+typedef float sum_floats __attribute__((vector_size(4 * HO_LANES)));
+typedef double sum_both __attribute__((vector_size(8 * HO_LANES)));
+typedef union {
+    vf lanes;
+    sum_floats floats;
+} sum_narrow;
+typedef union {
+    sum_both both;
+    sum_doubles halves[SUM_HALVES];
+} sum_wide;
+
+/* The sums of a step's elements. If every array is bfloat16, they are `paired`: a vector has the
+ * even elements, and the next the odd ones. */
+enum { SUM_STEP = SUM_VECTORS * HO_LANES };
+typedef sum_doubles sum_step[SUM_VECTORS][SUM_HALVES];
+
+HO_INLINE void sum_add(ho_format format, bool paired, bool first, const char *x, double weight,
+                       sum_step sums) {
+    ho_stream_ahead(x, (int64_t)SUM_STEP * ho_format_size(format));
+    HO_UNROLL
+    for (int64_t v = 0; v < SUM_VECTORS; v++) {
+        const sum_narrow narrow = {pair_load_either(format, paired, x, v)};
+        const sum_wide term = {__builtin_convertvector(narrow.floats, sum_both)};
+        HO_UNROLL
+        for (int h = 0; h < SUM_HALVES; h++) {
+            sums[v][h] = first ? weight * term.halves[h] : sums[v][h] + weight * term.halves[h];
+        }
+    }
+}
+
+/* On the way to 16 bits, a sum is rounded to odd at 14. That is exact in float32, unless the sum is
+ * so small that it rounds to zero anyway. */
+HO_INLINE vf sum_narrowed(ho_format format, const sum_doubles halves[SUM_HALVES]) {
+    const uint64_t dropped = ho_format_size(format) == 2 ? ((uint64_t)1 << (53 - 14)) - 1 : 0;
+    sum_wide wide;
+    HO_UNROLL
+    for (int h = 0; h < SUM_HALVES; h++) {
+        const sum_words bits = (sum_words)halves[h];
+        wide.halves[h] = (sum_doubles)((bits | ((bits & dropped) + dropped)) & ~dropped);
+    }
+    const sum_narrow narrow = {.floats = __builtin_convertvector(wide.both, sum_floats)};
+    return narrow.lanes;
+}
+
+HO_INLINE void sum_paired(const ho_dense_term *terms, int count, int64_t i, char *out) {
+    sum_step sums;
+    sum_add(HO_BF16, true, true, terms[0].data + 2 * i, terms[0].weight, sums);
+    for (int k = 1; k < count; k++) {
+        sum_add(HO_BF16, true, false, terms[k].data + 2 * i, terms[k].weight, sums);
+    }
+    HO_UNROLL
+    for (int v = 0; v < SUM_VECTORS; v += 2) {
+        vu_store(out + v / 2 * sizeof(vu),
+                 pair_nearest(sum_narrowed(HO_BF16, sums[v]), sum_narrowed(HO_BF16, sums[v + 1])));
+    }
+}
+
+HO_INLINE void sum_store(ho_format format, char *out, sum_step sums) {
+    HO_UNROLL
+    for (int64_t v = 0; v < SUM_VECTORS; v++) {
+        vf_store_as(format, out + v * HO_LANES * ho_format_size(format),
+                    sum_narrowed(format, sums[v]));
+    }
+}
+
+#define SUM_ADD(with, F, ...)                                                                      \
+    case HO_##F: sum_add(HO_##F, false, false, x, terms[k].weight, sums); break;
+#define SUM_STORE(with, F, ...)                                                                    \
+    case HO_##F: sum_store(HO_##F, out, sums); return;
+
+HO_INLINE void sum_any(const ho_dense_term *terms, int count, const double *so_far, int64_t i,
+                       ho_format format, char *out) {
+    sum_step sums;
+    HO_UNROLL
+    for (int64_t j = 0; j < SUM_VECTORS * SUM_HALVES; j++) {
+        /* Only -0 leaves every value as it is. */
+        sum_doubles start = -(sum_doubles){0};
+        if (so_far) {
+            memcpy(&start, so_far + i + j * SUM_LANES, sizeof start);
+        }
+        sums[j / SUM_HALVES][j % SUM_HALVES] = start;
+    }
+    for (int k = 0; k < count; k++) {
+        const char *x = terms[k].data + i * ho_format_size(terms[k].format);
+        switch (terms[k].format) {
+            HO_WIDE_FORMATS(SUM_ADD, )
+        HO_NOT_WIDE:
+            HO_UNREACHABLE();
+        }
+    }
+    switch (format) {
+        HO_WIDE_FORMATS(SUM_STORE, )
+    HO_NOT_WIDE:
+        break;
+    }
+    HO_UNROLL
+    for (int64_t j = 0; j < SUM_VECTORS * SUM_HALVES; j++) {
+        const sum_doubles total = sums[j / SUM_HALVES][j % SUM_HALVES];
+        memcpy(out + j * sizeof total, &total, sizeof total);
+    }
+}
+
+static void weighted_sum(const ho_dense_term *terms, int count, const double *so_far,
+                         ho_format format, char *out, int64_t length) {
+    const int64_t out_size = ho_format_size(format);
+    bool paired = format == HO_BF16 && !so_far;
+    for (int k = 0; k < count; k++) {
+        paired &= terms[k].format == HO_BF16;
+    }
+    int64_t i = 0;
+    for (; paired && i + SUM_STEP <= length; i += SUM_STEP) {
+        ho_stream_ahead(out + 2 * i, (int64_t)2 * SUM_STEP);
+        sum_paired(terms, count, i, out + 2 * i);
+    }
+    for (; i + SUM_STEP <= length; i += SUM_STEP) {
+        sum_any(terms, count, so_far, i, format, out + i * out_size);
+    }
+    for (; i < length; i++) {
+        double sum = so_far ? so_far[i] : -0.0;
+        for (const ho_dense_term *term = terms; term < terms + count; term++) {
+            sum += term->weight *
+                   ho_load_as_f32(term->format, term->data + i * ho_format_size(term->format));
+        }
+        ho_store_f64_as(format, out + i * out_size, sum);
+    }
+}
+
+#endif
