@@ -240,8 +240,7 @@ def test_flush_to_zero_changes_nothing(cpu_target):
         return [array.tolist() for array in [*arrays, np.sort(x[::-1]), np.argmax(x[:9])]]
 
     expected = results()
-    if not torch.set_flush_denormal(True):
-        pytest.skip("this processor cannot flush to zero")
+    assert torch.set_flush_denormal(True)
     try:
         actual = results()
     finally:

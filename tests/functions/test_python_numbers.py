@@ -67,8 +67,7 @@ def test_subnormal_number_when_the_caller_flushes(dtype, cpu_target):
     torch = peer("torch")
     tiny = 5 * smallest(dtype)
     x, expected = full(1, -math.inf, dtype), full(1, tiny, dtype)
-    if not torch.set_flush_denormal(True):
-        pytest.skip("this processor has no flush-to-zero mode")
+    assert torch.set_flush_denormal(True)
     try:
         results = [
             halfops.logaddexp(x, tiny),

@@ -14,12 +14,14 @@ from samples import (
     assert_identical,
     assert_surroundings_untouched,
     assert_within,
+    bits_of,
     each_dtype,
     each_layout,
     every_value,
     full,
     lengths,
     normal,
+    random_bits,
     ulp,
 )
 
@@ -54,6 +56,16 @@ def test_average_of_equal_arrays_changes_nothing(backend, dtype):
     with np.errstate(all="raise"):
         actual = backend.weighted_sum([x, x], [0.7, 0.3])
     np.testing.assert_array_equal(as_float64(actual), as_float64(x))
+
+
+@each_dtype
+@pytest.mark.parametrize("weights", [(0.5, 0.5), (0.7, 0.3), (1e-3, -1), (1e-40, 1e40)], ids=str)
+def test_bits_are_those_of_float64_at_ties_and_at_both_ends(backend, dtype, weights):
+    a = random_bits(backend.scaled(50_001, 3001), dtype)
+    b = (bits_of(a) ^ bits_of(random_bits(a.size, dtype, 1)) % 512).view(dtype)
+    with np.errstate(all="ignore"):
+        exact = weights[0] * as_float64(a) + weights[1] * as_float64(b)
+    assert_identical(backend.weighted_sum([a, b], weights), array_of(exact, dtype))
 
 
 def test_nothing_overflows_on_the_way(backend):

@@ -16,6 +16,7 @@ UFUNCS = {
     ufunc
     for ufunc in vars(np._core.umath).values()
     if isinstance(ufunc, np.ufunc) and not ufunc.signature and any("e" in t for t in ufunc.types)
+    if ufunc.__name__ != "minimummaximum"  # It is private, and np.minmax works without it.
 }
 
 

@@ -159,8 +159,7 @@ def test_python_threads_share_tables_and_the_pool():
 def test_flush_to_zero_in_the_process_changes_nothing():
     torch = peer("torch")
     x, ones = np.full(40, 3, np.uint16).view(BF16), np.ones((40, 40), BF16)
-    if not torch.set_flush_denormal(True):
-        pytest.skip("this processor has no flush-to-zero mode")
+    assert torch.set_flush_denormal(True)
     try:
         with np.errstate(all="ignore"):
             results = x + x, x[:1] * 2, np.ldexp(x, 1), x.sum(dtype=BF16), ones @ x, x.max()
