@@ -1,3 +1,4 @@
+from collections.abc import Callable
 from typing import Any, final
 
 import numpy as np
@@ -81,6 +82,8 @@ def step(
     device: object,
     /,
 ) -> None: ...
+def prepare_step(*arguments_of_step: object) -> Callable[[], None]: ...
+def prepare_counts(counts: tuple[object, ...], /) -> tuple[list[int], Callable[[], None]]: ...
 def describe_parameters(
     params: tuple[object, ...], /
 ) -> tuple[int, list[tuple[tuple[int, ...], str]]]: ...

@@ -1,16 +1,18 @@
 """The algorithms of both modules: the state that each keeps, and how it takes a step.
 
-A parameter's state is a dict: "step", the number of steps it has taken; "stream", the seed of its
-random bits; and the arrays that `array_dtypes` names.
+A parameter's state is a dict that has "step", the number of steps it has taken, and the arrays that
+`array_dtypes` names.
 """
 
+import operator
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
-from halfops._steps import adagrad_step, adam_step
-from halfops.optim._options import CHECKS, OWN_OPTIONS, Options
+from halfops import _core
+from halfops.optim._actions import Action
+from halfops.optim._options import CHECKS, OWN_OPTIONS, Checks, Options
 
 State = dict[str, Any]
 
@@ -21,18 +23,30 @@ _STREAM_STRIDE = 0x9E3779B97F4A7C15
 
 @dataclass(frozen=True)
 class Algorithm:
-    kernel: Callable[..., None]
+    """A rule of csrc/core/step_rules.h, with torch's names for its options and its state."""
+
+    rule: str
+    # Puts the options in the rule's order.
+    rule_options: Callable[[Options], tuple[float, ...]]
+    torch_options: tuple[str, ...]
     moments: tuple[str, ...]
-    kernel_options: tuple[str, ...]
-    state_options: tuple[str, ...]
+    # The name of each, and of the option that asks for it.
+    optional_moments: Mapping[str, str] = field(default_factory=dict)
+    # Whether a gradient of zero leaves a weight and its state alone, without weight decay.
+    takes_sparse_gradients: bool = False
 
     @property
     def option_names(self) -> tuple[str, ...]:
-        return self.kernel_options + self.state_options + OWN_OPTIONS
+        return self.torch_options + OWN_OPTIONS
 
-    def checked(self, options: Mapping[str, Any]) -> Options:
+    def checked(self, options: Mapping[str, Any], checks: Checks = CHECKS) -> Options:
         """Return this algorithm's options as plain Python values."""
-        return {name: CHECKS[name](name, options[name]) for name in self.option_names}
+        return {name: checks[name](name, options[name]) for name in self.option_names}
+
+    @property
+    def array_names(self) -> tuple[str, ...]:
+        """Every array that a state has under some options."""
+        return (*self.moments, *self.optional_moments, "remainder")
 
     def array_dtypes(
         self, options: Options, param_dtype: str, label: Callable[[], str]
@@ -42,9 +56,8 @@ class Algorithm:
             raise TypeError(
                 f"{label()} has dtype {param_dtype}; it must be bfloat16, float16 or float32"
             )
-        dtypes = dict.fromkeys(self.moments, str(options["state_dtype"]))
-        if options.get("amsgrad"):
-            dtypes["max_exp_avg_sq"] = options["state_dtype"]
+        optional = (name for name, flag in self.optional_moments.items() if options[flag])
+        dtypes = dict.fromkeys((*self.moments, *optional), str(options["state_dtype"]))
         if options["rounding"] == "remainder" and param_dtype != "float32":
             if param_dtype == "float16":
                 raise TypeError(
@@ -54,43 +67,57 @@ class Algorithm:
             dtypes["remainder"] = "int16"
         return dtypes
 
-    def step(
+    def prepare(
         self,
         options: Options,
         params: Sequence[object],
         grads: Sequence[object],
         states: Sequence[State],
+        steps: Sequence[int],
+        streams: int | Sequence[int],
         grad_scale: float,
-    ) -> None:
-        """Update parameters that are in one place. Their step counts are the caller's to raise."""
-        keywords = {name: options[name] for name in self.kernel_options}
-        if options.get("amsgrad"):
-            keywords["max_exp_avg_sq"] = [state["max_exp_avg_sq"] for state in states]
-        if options["rounding"] == "remainder":
-            keywords["remainder"] = [state.get("remainder") for state in states]
-        self.kernel(
+    ) -> Action:
+        """Check an update of parameters that are in one place, and return the action that makes it.
+
+        `steps` count from 1. The counts in the states are the caller's to raise.
+        """
+        moments = [[state[name] for state in states] for name in self.moments]
+        optional = [
+            [state[name] for state in states] if options[flag] else None
+            for name, flag in self.optional_moments.items()
+        ]
+        exact = options["rounding"] == "remainder"
+        return _core.prepare_step(
+            self.rule,
+            self.rule_options(options),
             params,
             grads,
-            *([state[name] for state in states] for name in self.moments),
-            step=[state["step"] + 1 for state in states],
-            seed=[state["stream"] for state in states],
-            rounding="nearest" if options["rounding"] == "nearest" else "stochastic",
-            grad_scale=grad_scale,
-            **keywords,
+            (*moments, *optional),
+            [state.get("remainder") for state in states] if exact else None,
+            steps,
+            streams,
+            options["rounding"] != "nearest",
+            -grad_scale if options["maximize"] else grad_scale,
+            None,
         )
 
 
+_SHARED_OPTIONS = ("lr", "eps", "weight_decay", "maximize")
+_rates = operator.itemgetter("lr", "weight_decay", "eps")
+
 ADAM = Algorithm(
-    adam_step,
+    "adam",
+    lambda options: (*_rates(options), *options["betas"], options["decoupled_weight_decay"], True),
+    torch_options=("betas", "amsgrad", "decoupled_weight_decay", *_SHARED_OPTIONS),
     moments=("exp_avg", "exp_avg_sq"),
-    kernel_options=("lr", "betas", "eps", "weight_decay", "maximize", "decoupled_weight_decay"),
-    state_options=("amsgrad",),
+    optional_moments={"max_exp_avg_sq": "amsgrad"},
 )
 ADAGRAD = Algorithm(
-    adagrad_step,
+    "adagrad",
+    lambda options: (*_rates(options), options["lr_decay"]),
+    torch_options=("lr_decay", "initial_accumulator_value", *_SHARED_OPTIONS),
     moments=("sum",),
-    kernel_options=("lr", "lr_decay", "eps", "weight_decay", "maximize"),
-    state_options=("initial_accumulator_value",),
+    takes_sparse_gradients=True,
 )
 
 

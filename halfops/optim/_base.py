@@ -2,7 +2,9 @@
 
 import json
 import math
+import operator
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import repeat
 from typing import Any, ClassVar
 
 import numpy as np
@@ -11,12 +13,17 @@ from numpy.typing import NDArray
 from halfops import _core
 from halfops._arguments import nonnegative
 from halfops._exchange import asarray
-from halfops.optim import _algorithms, _clipping, _stored
+from halfops.optim import _actions, _algorithms, _clipping, _stored
 from halfops.optim._algorithms import State
 from halfops.optim._options import Options
 
 Params = Iterable[object] | Mapping[str, object]
 
+# Raise it when an older release would misread a state.
+FORMAT_VERSION = 1
+
+# The whole numbers in a state, and how many bits each may have.
+_BITS = {"step": 62, "stream": 64}
 _DTYPES: dict[str, Any] = {"bfloat16": _core.bfloat16, "float32": np.float32, "int16": np.int16}
 
 
@@ -38,7 +45,7 @@ def _by_key(params: Any) -> dict[Any, object]:
     return dict(enumerate(params))
 
 
-class Optimizer:
+class Optimizer(_clipping.Record):
     _algorithm: ClassVar[_algorithms.Algorithm]
     _fixed_options: ClassVar[Options] = {}
 
@@ -54,6 +61,11 @@ class Optimizer:
         self._device = f"cuda:{gpu}" if gpu >= 0 else None
         self._layouts = dict(zip(keys, layouts, strict=True))
         self._states = {key: self._first_state(key, position) for position, key in enumerate(keys)}
+        self._ensure_record()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._ensure_record()
 
     @property
     def lr(self) -> float:
@@ -68,25 +80,32 @@ class Optimizer:
         """Update the parameters in place. `grads` is a list or a dict, as the parameters were.
 
         A parameter whose gradient is None, or left out of a dict, stays as it is, state and all.
+        A step that is refused or interrupted happens whole or not at all.
         """
         keys, present = self._present(grads)
         states = [self._states[key] for key in keys]
         params = [self._params[key] for key in keys]
-        limit = self._options["max_grad_norm"]
+        steps = [state["step"] + 1 for state in states]
+        streams = [state["stream"] for state in states]
+        actions = [_actions.for_each(operator.setitem, states, repeat("step"), steps)]
+        scale = 1.0
         with _algorithms.Relabelled(_label, keys):
-            norm = 0 if limit is None else math.sqrt(_clipping.squared_norm(present))
-            if not math.isfinite(norm):
-                _clipping.warn_of_skipped_step(norm, stacklevel=2)
-                return
-            scale = _clipping.clipping_factor(norm, limit)
-            self._algorithm.step(self._options, params, present, states, scale)
-        for state in states:
-            state["step"] += 1
+            if (limit := self._options["max_grad_norm"]) is not None:
+                norm = math.sqrt(_clipping.squared_norm(present))
+                if not math.isfinite(norm):
+                    self._skip(norm, stacklevel=2)
+                    return
+                scale = _clipping.clipping_factor(norm, limit)
+                actions.append(self._recording(norm))
+            update = self._algorithm.prepare(
+                self._options, params, present, states, steps, streams, scale
+            )
+        _actions.perform([update, *actions])
 
     def state_dict(self) -> dict[str, NDArray[Any]]:
         """Return a copy of the options and the state: NumPy arrays, for `np.savez(f, **them)`."""
         saved = {
-            "format_version": np.array(_stored.FORMAT_VERSION, np.int64),
+            "format_version": np.array(FORMAT_VERSION, np.int64),
             "options": np.array(json.dumps(self._options)),
         }
         for key, state in self._states.items():
@@ -104,7 +123,8 @@ class Optimizer:
         If it does not fit, the error names the entry, and the optimizer stays as it was.
         """
         _stored.require_keys("state_dict", state_dict, ["format_version"])
-        _stored.check_version("state_dict['format_version']", state_dict["format_version"])
+        version = state_dict["format_version"]
+        _stored.check_version("state_dict['format_version']", version, FORMAT_VERSION)
         options = self._read_options(state_dict)
         states = {key: self._read_state(state_dict, options, key) for key in self._params}
         known = {f"state/{key}/{name}" for key, state in states.items() for name in state}
@@ -176,8 +196,9 @@ class Optimizer:
             _stored.require_keys("state_dict", saved, [entry])
             if name in dtypes:
                 array = np.asarray(saved[entry])
-                _stored.check_stored_array(label, array, self._layouts[key][0], dtypes[name])
+                allowed = ("int16",) if name == "remainder" else _stored.MOMENT_DTYPES
+                _stored.check_stored_array(label, array, self._layouts[key][0], allowed)
                 state[name] = self._new_array(key, dtypes[name], array)
             else:
-                state[name] = _stored.read_count(label, saved[entry], _stored.BITS[name])
+                state[name] = _stored.read_count(label, saved[entry], _BITS[name])
         return state

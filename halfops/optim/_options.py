@@ -11,6 +11,9 @@ from halfops._arguments import choice, decay_rates, nonnegative, real
 
 Rounding = Literal["stochastic", "remainder", "nearest"]
 Options = dict[str, Any]
+Checks = Mapping[str, Callable[[str, Any], Any]]
+
+_LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 
 
 def _flag(name: str, value: Any) -> bool:
@@ -24,6 +27,13 @@ def _integer(name: str, value: Any) -> int:
         return operator.index(value)
     except TypeError:
         raise TypeError(f"{name} is {value!r}; it must be an int") from None
+
+
+def _signed(name: str, value: Any) -> float:
+    number = real(name, value)
+    if abs(number) > _LARGEST_FLOAT32:
+        raise ValueError(f"{name} is {value!r}; it must be finite in float32")
+    return number
 
 
 def _rounding(name: str, value: Any) -> str:
@@ -68,6 +78,8 @@ CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "seed": _integer,
     "max_grad_norm": _norm_limit,
 }
+# A scheduler can leave these a little under 0, and torch's optimizers go on.
+SCHEDULED_CHECKS = CHECKS | {"lr": _signed, "weight_decay": _signed}
 OWN_OPTIONS = ("rounding", "state_dtype", "seed", "max_grad_norm")
 
 

@@ -6,11 +6,7 @@ from typing import Any
 from halfops.optim._algorithms import PARAM_DTYPES
 from halfops.optim._options import dtype_name
 
-# Every release reads all earlier versions. Raise it when an older release would misread a state.
-FORMAT_VERSION = 1
-
-# The whole numbers in a state, and how many bits each may have.
-BITS = {"step": 62, "stream": 64}
+MOMENT_DTYPES = (*PARAM_DTYPES, "float64")
 
 
 def require_keys(label: str, saved: Any, keys: Collection[str]) -> None:
@@ -32,23 +28,25 @@ def read_count(label: str, value: Any, bits: int) -> int:
     raise ValueError(f"{label} is {value!r}; it must be a whole number from 0 to 2**{bits} - 1")
 
 
-def check_version(label: str, value: Any) -> None:
+def check_version(label: str, value: Any, newest: int) -> None:
+    """Every release reads all earlier versions."""
     version = read_count(label, value, 31)
-    if not 1 <= version <= FORMAT_VERSION:
+    if not 1 <= version <= newest:
         raise ValueError(
-            f"{label} is {version}; this halfops reads versions 1 to {FORMAT_VERSION}, and a newer "
+            f"{label} is {version}; this halfops reads versions 1 to {newest}, and a newer "
             "state needs a newer halfops"
         )
 
 
-def check_stored_array(label: str, array: Any, shape: Sequence[int], dtype: str) -> None:
-    """Refuse a stored array that cannot become one of this shape and dtype."""
+def check_stored_array(
+    label: str, array: Any, shape: Sequence[int], allowed: Sequence[str]
+) -> None:
+    """Refuse a stored array that has not this shape and one of these dtypes."""
     if tuple(array.shape) != tuple(shape):
         raise ValueError(
             f"{label} has shape {tuple(array.shape)}; it must have the shape of its parameter, "
             f"{tuple(shape)}"
         )
     found = dtype_name(getattr(array.dtype, "name", array.dtype))
-    allowed = ("int16",) if dtype == "int16" else (*PARAM_DTYPES, "float64")
     if found not in allowed:
         raise TypeError(f"{label} has dtype {found}; it must be {' or '.join(allowed)}")

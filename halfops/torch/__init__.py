@@ -14,6 +14,10 @@ from halfops.torch import _base
 
 __all__ = ["Adagrad", "Adam", "AdamW"]
 
+# Earlier releases export only DLPack's unversioned capsules, which do not permit writing.
+if [int(number) for number in torch.__version__.split(".")[:2]] < [2, 9]:
+    raise ImportError(f"PyTorch is version {torch.__version__}; halfops.torch needs 2.9 or later")
+
 
 class Adam(_base.Optimizer):
     """`torch.optim.Adam` for bfloat16, float16 and float32 parameters, on the CPU or CUDA.
@@ -79,7 +83,11 @@ class AdamW(Adam):
 
 
 class Adagrad(_base.Optimizer):
-    """`torch.optim.Adagrad`, for dense gradients. The last five arguments are as for `Adam`."""
+    """`torch.optim.Adagrad`. The last five arguments are as for `Adam`.
+
+    A sparse gradient touches only the rows that it has. The state is made at once, except that of
+    a frozen `Parameter`.
+    """
 
     _algorithm = _algorithms.ADAGRAD
 
@@ -103,3 +111,11 @@ class Adagrad(_base.Optimizer):
         shard_group: "dist.ProcessGroup | None" = None,
     ) -> None:
         super().__init__(params, **_options.given_options(locals()))
+        self._make_states()
+
+    def share_memory(self) -> None:
+        """Move the arrays of the state to shared memory, for processes that train together."""
+        self._make_states()
+        for state in self.state.values():
+            for name in state.keys() & self._algorithm.array_names:
+                state[name].share_memory_()

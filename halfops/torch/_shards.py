@@ -6,13 +6,18 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from halfops.optim._algorithms import State, derive_stream
+from halfops.optim._algorithms import State
 
 
 def is_dtensor(tensor: object) -> bool:
     """There is none until its module, which is slow to import, has been imported."""
     module = sys.modules.get("torch.distributed.tensor")
     return module is not None and isinstance(tensor, module.DTensor)
+
+
+def is_flattened(param: object) -> bool:
+    """Whether `FullyShardedDataParallel`, the first FSDP, has taken the parameter over."""
+    return getattr(param, "_fsdp_flattened", False)
 
 
 class Sharding(NamedTuple):
@@ -46,17 +51,9 @@ def local_gradient(param: Any, grad: Any) -> Any:
     return local.wait() if hasattr(local, "wait") else local
 
 
-def local_states(states: list[State], sharding: Sharding) -> list[State]:
-    """Return this rank's part of each state, with a stream for this shard.
-
-    The stored stream is the same on all ranks, since a distributed checkpoint keeps only one.
-    """
-    shard = sharding.own_shard()
-    return [
-        {name: value.to_local() for name, value in state.items() if is_dtensor(value)}
-        | {"step": state["step"], "stream": derive_stream(state["stream"], shard=shard)}
-        for state in states
-    ]
+def local_state(state: State) -> State:
+    """Return this rank's part of each array of a DTensor's state."""
+    return {name: value.to_local() if is_dtensor(value) else value for name, value in state.items()}
 
 
 def sum_over(group: Any, value: float, near: torch.device | None) -> float:

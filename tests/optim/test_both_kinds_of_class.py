@@ -136,6 +136,19 @@ def test_a_norm_that_is_not_finite_skips_the_step(start, bad, limit):
     assert_same_bits(run.arrays(), before)
 
 
+def test_the_norm_and_the_skipped_steps_are_recorded(start):
+    unclipped = start("Adam", [np.ones(2, BF16)]).train([0]).optimizer
+    run = start("Adam", [np.ones(2, BF16)], max_grad_norm=1.0)
+    for optimizer in unclipped, run.optimizer:
+        assert (optimizer.grad_norm, optimizer.skipped_steps) == (None, 0)
+    for _ in range(3):
+        with pytest.warns(RuntimeWarning, match="skipped"):
+            run.step([np.array([1, np.inf], BF16)])
+    assert (run.optimizer.grad_norm, run.optimizer.skipped_steps) == (np.inf, 3)
+    run.step([np.array([3, 4], BF16)])
+    assert (run.optimizer.grad_norm, run.optimizer.skipped_steps) == (5, 3)
+
+
 @pytest.mark.parametrize("limit", [None, 1.0])
 def test_no_gradient_no_change(start, limit):
     run = start("AdamW", random_arrays(0, BF16, SMALL), max_grad_norm=limit).train([0])

@@ -1,6 +1,5 @@
-"""halfops.torch under DDP, ZeRO and FSDP2. The scenarios are in two_ranks.py."""
+"""halfops.torch under DDP, ZeRO, FSDP and FSDP2. The scenarios are in two_ranks.py."""
 
-import json
 import os
 import subprocess
 import sys
@@ -19,16 +18,18 @@ def test_two_ranks(tmp_path):
         "CUDA_VISIBLE_DEVICES": "",
     }
     script = Path(__file__).with_name("two_ranks.py")
-    ranks = [
-        subprocess.Popen([sys.executable, script, rank, tmp_path], env=environment) for rank in "01"
-    ]
+    logs = [tmp_path / f"{rank}.log" for rank in range(2)]
+    ranks = []
     try:
-        assert [rank.wait(timeout=600) for rank in ranks] == [0, 0]
+        for rank, log in enumerate(logs):
+            with log.open("w") as file:
+                command = [sys.executable, script, str(rank), tmp_path]
+                ranks.append(subprocess.Popen(command, env=environment, stdout=file, stderr=file))
+        statuses = [rank.wait(timeout=600) for rank in ranks]
     finally:
         for rank in ranks:
             rank.kill()
             rank.wait()
-    for rank in "01":
-        failures = json.loads((tmp_path / f"{rank}.json").read_text())
-        assert failures
-        assert not any(failures.values()), f"rank {rank}:\n{''.join(failures.values())}"
+    output = "\n".join(f"{log.name}:\n{log.read_text()}" for log in logs)
+    assert statuses == [0, 0], output
+    assert output.count("dtensor_partial_gradients_are_summed") == 2

@@ -4,13 +4,13 @@ After raising the format version, add that version's files: python tests/optim/t
 """
 
 import contextlib
+import json
 import pickle
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from halfops.optim._stored import FORMAT_VERSION
 from oracles import as_float64
 from training_runs import BF16, DistributedCheckpointRun, NumpyRun, TorchRun
 
@@ -22,6 +22,7 @@ MEDIA = {
     "torch.pickle": TorchRun,
     "dcp": DistributedCheckpointRun,
 }
+VERSIONS = {medium: [1] if run is NumpyRun else [1, 2] for medium, run in MEDIA.items()}
 LR, STEPS = 0.01, 3
 OPTIONS = {
     "Adam": {"betas": (0.5, 0.75), "amsgrad": True, "rounding": "remainder", "seed": 1},
@@ -73,9 +74,8 @@ def expected_arrays(kind, grad, steps):
     return arrays | ({"max_exp_avg_sq": squares} if kind == "Adam" else {})
 
 
-@pytest.mark.parametrize("medium", MEDIA)
 @pytest.mark.parametrize("kind", OPTIONS)
-@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+@pytest.mark.parametrize(("medium", "version"), [(m, v) for m in MEDIA for v in VERSIONS[m]])
 def test_a_stored_state_continues(version, kind, medium):
     run = resume(version, kind, medium)
     run.step(GRADS)
@@ -83,7 +83,6 @@ def test_a_stored_state_continues(version, kind, medium):
     for i, grad in enumerate(GRADS):
         state = run.state(i)
         assert state["step"] == STEPS + 1
-        assert state["stream"] == OPTIONS[kind]["seed"] + i * 0x9E3779B97F4A7C15
         for name, expected in expected_arrays(kind, grad, STEPS + 1).items():
             assert state[name].dtype == dtype
             np.testing.assert_allclose(as_float64(state[name]), expected, rtol=error)
@@ -93,6 +92,23 @@ def test_a_stored_state_continues(version, kind, medium):
         np.testing.assert_allclose(master, 1 - (STEPS + 1) * LR, rtol=1e-6)
 
 
+@pytest.mark.parametrize("kind", OPTIONS)
+@pytest.mark.parametrize("medium", MEDIA)
+def test_an_old_state_is_saved_in_the_newest_version_with_its_options(kind, medium):
+    run = resume(1, kind, medium)
+    saved = run.optimizer.state_dict()
+    if isinstance(run, NumpyRun):
+        options = json.loads(str(saved["options"])) | {"format_version": saved["format_version"]}
+        assert saved["state/1/stream"] == OPTIONS[kind]["seed"] + 0x9E3779B97F4A7C15
+    else:
+        (options,) = saved["param_groups"]
+        for state in *run.optimizer.state.values(), *saved["state"].values():
+            assert all(map(run.torch.is_tensor, state.values()))
+    expected = OPTIONS[kind] | {"lr": LR, "format_version": VERSIONS[medium][-1]}
+    np.testing.assert_equal({name: options[name] for name in expected}, expected)
+    assert run.optimizer.skipped_steps == 0
+
+
 def write_missing_files():
     FOLDER.mkdir(exist_ok=True)
     for kind, options in OPTIONS.items():
@@ -100,7 +116,7 @@ def write_missing_files():
             run = run_type(kind, WEIGHTS, lr=LR, **options)
             for _ in range(STEPS):
                 run.step(GRADS)
-            if not (file := path(FORMAT_VERSION, kind, medium)).exists():
+            if not (file := path(VERSIONS[medium][-1], kind, medium)).exists():
                 write(run, file)
 
 

@@ -140,7 +140,12 @@ def test_grad_scaler_with_float16_weights(device, torch):
     scaler = torch.amp.GradScaler(device, init_scale=2.0**15)
     scaler.scale(param.float().sum() * 2.0**-30).backward()
     scaler.step(optimizer)
+    scaler.update()
     assert optimizer.state[param]["exp_avg"].tolist() == [2.0**-30] * 4
+    scaler.scale(param.float().sum() * 4).backward()
+    scaler.step(optimizer)
+    scaler.update()
+    assert (optimizer.state[param]["step"], scaler.get_scale()) == (1, 2.0**14)
 
 
 def test_channels_last_is_updated_in_place(start, torch):
@@ -183,12 +188,12 @@ def test_parameters_on_the_cpu_and_on_a_side_stream():
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_sparse_gradients_are_refused_before_any_update(torch, kind):
+def test_sparse_gradients_with_momentum_or_decay_are_refused(torch, kind):
     model = torch.nn.ModuleDict(
         {"dense": torch.nn.Embedding(3, 2), "table": torch.nn.Embedding(3, 2, sparse=True)}
     )
     before = copy.deepcopy(model.state_dict())
-    optimizer = getattr(halfops.torch, kind)({"params": [p]} for p in model.named_parameters())
+    optimizer = getattr(halfops.torch, kind)(model.named_parameters(), weight_decay=0.1)
     sum(layer(torch.tensor([1])).sum() for layer in model.values()).backward()
     with pytest.raises(TypeError, match=r"table\.weight\.grad is sparse.*must be dense"):
         optimizer.step()
@@ -229,6 +234,7 @@ def test_a_copy_continues_alike(clone):
     run = TorchRun("AdamW", random_arrays(0, BF16, SHAPES), max_grad_norm=1.0).train([0])
     twin = copy.copy(run)
     twin.params, twin.optimizer = clone((run.params, run.optimizer))
+    assert twin.optimizer.grad_norm == run.optimizer.grad_norm > 0
     assert_same_bits(twin.train([1]).arrays(), run.train([1]).arrays())
 
 
@@ -256,7 +262,7 @@ def test_torchs_state_keeps_our_options_and_its_own_precision(dtype):
     run.optimizer.load_state_dict(saved)
     group = run.optimizer.param_groups[0]
     assert (group["lr"], group["rounding"], group["capturable"]) == (0.5, "remainder", False)
-    assert run.state(0)["stream"] == 3
+    assert group["seed"] == 3
     assert not run.state(0)["remainder"].any()
     expected = source.state(1)["exp_avg_sq"].astype(np.float32)
     assert_same_bits([run.state(1)["exp_avg_sq"]], [expected])
@@ -281,15 +287,15 @@ def test_load_hooks_run():
         (["param_groups"], None, ValueError, "no key 'param_groups'"),
         (["param_groups"], [], ValueError, "param_groups'. has length 0"),
         (["param_groups"], 3, TypeError, "param_groups'. is of type int"),
-        (["param_groups", 0, "format_version"], 2, ValueError, "format_version'. is 2.*newer"),
+        (["param_groups", 0, "format_version"], 3, ValueError, "format_version'. is 3.*newer"),
         (["param_groups", 0, "format_version"], None, ValueError, "no key 'format_version'"),
         (["param_groups", 0, "betas"], None, ValueError, "no key 'betas'"),
         (["param_groups", 0, "seed"], None, ValueError, "no key 'seed'"),
-        (["param_groups", 0, "lr"], -1, ValueError, "lr is -1"),
+        (["param_groups", 0, "lr"], 1e39, ValueError, "lr is 1e.39"),
         (["param_groups", 0, "params"], [0], ValueError, "params'. has length 1"),
         (["state", 1, "exp_avg_sq"], None, ValueError, r"\[1\] has no key 'exp_avg_sq'"),
         (["state", 1, "remainder"], None, ValueError, r"\[1\] has no key 'remainder'"),
-        (["state", 1, "stream"], None, ValueError, r"\[1\] has no key 'stream'"),
+        (["state", 1, "step"], None, ValueError, r"\[1\] has no key 'step'"),
         (["state", 1, "step"], -1, ValueError, "step'. is -1"),
         (["state", 1, "exp_avg"], np.ones(5), ValueError, r"exp_avg'. has shape \(5,\).*\(3, 5"),
         (["state", 1, "exp_avg"], [1.0], TypeError, "exp_avg'. is of type list"),

@@ -1,4 +1,4 @@
-"""One of two gloo processes. Runs each scenario, and writes what went wrong in it, or nothing.
+"""One of two gloo processes. Runs each scenario and prints its name. A failure ends both.
 
 Usage: python two_ranks.py RANK FOLDER
 
@@ -7,10 +7,10 @@ Each rank has its own batch. The references are runs of one process on whole ten
 
 import copy
 import datetime
+import functools
 import io
-import json
+import itertools
 import sys
-import traceback
 import warnings
 from pathlib import Path
 
@@ -18,9 +18,21 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_state_dict,
+    set_model_state_dict,
+    set_optimizer_state_dict,
+    set_state_dict,
+)
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import (
+    FullOptimStateDictConfig,
+    FullyShardedDataParallel,
+    StateDictType,
+    fully_shard,
+)
+from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
@@ -30,14 +42,27 @@ import halfops.torch
 RANK, FOLDER = int(sys.argv[1]), Path(sys.argv[2])
 # With an eps this large, the update shows the scale of the gradients, and so the clipping.
 CLIPPED = {"lr": 0.1, "eps": 0.1, "max_grad_norm": 0.05}
+STORED = Path(__file__).parents[1] / "data" / "optimizers"
+CHECKPOINTS = itertools.count()
+SETTINGS = [
+    ("AdamW", {}),
+    ("AdamW", {"rounding": "remainder"}),
+    ("Adam", {"rounding": "remainder", "state_dtype": torch.bfloat16, "amsgrad": True}),
+    ("Adagrad", {"rounding": "remainder"}),
+]
 SCENARIOS = []
 scenario = SCENARIOS.append
 
 
-def new_model(dtype):
-    """The last layer has one row, so one rank's shard of it is empty."""
+def new_model(dtype, outputs=1):
+    """With one output, one rank's shard of the last layer is empty."""
     torch.manual_seed(0)
-    layers = torch.nn.Linear(6, 9), torch.nn.Tanh(), torch.nn.Linear(9, 7), torch.nn.Linear(7, 1)
+    layers = (
+        torch.nn.Linear(6, 9),
+        torch.nn.Tanh(),
+        torch.nn.Linear(9, 7),
+        torch.nn.Linear(7, outputs),
+    )
     return torch.nn.Sequential(*layers).to(dtype)
 
 
@@ -95,6 +120,67 @@ def zero(params, optimizer_class=halfops.torch.AdamW, **options):
 
 def sharded_model(dtype):
     return fully_shard(new_model(dtype), mesh=init_device_mesh("cpu", (2,)))
+
+
+def flattened_model(dtype, use_orig_params=True, outputs=1):
+    cpu = torch.device("cpu")
+    return FullyShardedDataParallel(
+        new_model(dtype, outputs), device_id=cpu, use_orig_params=use_orig_params
+    )
+
+
+def both_states(model, optimizer, **options):
+    both = get_state_dict(model, optimizer, options=StateDictOptions(**options))
+    return dict(zip(["model_state_dict", "optim_state_dict"], both, strict=True))
+
+
+def through_files(saved, loaded, partial=False):
+    """Each argument is a model and its optimizer."""
+    folder = FOLDER / f"checkpoint{next(CHECKPOINTS)}"
+    dcp.save(both_states(*saved), checkpoint_id=folder)
+    load(folder, *loaded, partial)
+
+
+def load(folder, model, optimizer, partial=False):
+    template = both_states(model, optimizer)
+    planner = dcp.DefaultLoadPlanner(allow_partial_load=partial)
+    dcp.load(template, checkpoint_id=folder, planner=planner)
+    set_state_dict(model, optimizer, **template)
+
+
+def through_a_full_state(saved, loaded):
+    states = copy.deepcopy(both_states(*saved, full_state_dict=True))
+    set_state_dict(*loaded, **states, options=StateDictOptions(full_state_dict=True))
+
+
+def through_rank_0(saved, loaded):
+    states = copy.deepcopy(both_states(*saved, full_state_dict=True, cpu_offload=True))
+    options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
+    set_model_state_dict(loaded[0], states["model_state_dict"], options=options)
+    set_optimizer_state_dict(*loaded, states["optim_state_dict"], options=options)
+
+
+def through_fsdps_own_methods(saved, loaded):
+    loaded[0].load_state_dict(saved[0].state_dict())
+    # Offloading from the CPU to itself, torch leaves all of a state's entries in one buffer.
+    config = FullOptimStateDictConfig(offload_to_cpu=False)
+    with FullyShardedDataParallel.state_dict_type(
+        saved[0], StateDictType.FULL_STATE_DICT, None, config
+    ):
+        state = copy.deepcopy(FullyShardedDataParallel.optim_state_dict(*saved))
+    loaded[1].load_state_dict(FullyShardedDataParallel.optim_state_dict_to_load(*loaded, state))
+
+
+def assert_resumes(make_model, transfer, kind, **options):
+    """The second optimizer has another seed and rate until it loads the first one's."""
+    saved, loaded = (
+        (model, getattr(halfops.torch, kind)(model.parameters(), **CLIPPED | options | own))
+        for model, own in [(make_model(), {}), (make_model(), {"seed": 1, "lr": 1.0})]
+    )
+    train(*saved, range(2))
+    transfer(saved, loaded)
+    same = torch.equal(train(*loaded, range(2, 5)), train(*saved, range(2, 5)))
+    assert same, (transfer.__name__, kind, options)
 
 
 @scenario
@@ -157,6 +243,17 @@ def zero_resumes():
 
 
 @scenario
+def zero_loads_version_1():
+    params = [torch.ones(2, 3), torch.ones(4)]
+    optimizer = zero(params)
+    optimizer.load_state_dict(torch.load(STORED / "adamw_v1.pt", weights_only=True))
+    step_on_ones(params, optimizer)
+    (state,) = optimizer.optim.state.values()
+    assert state["step"].item() == 4
+    assert "stream" not in state
+
+
+@scenario
 def fsdp_clips_over_all_shards():
     model = sharded_model(torch.float32)
     weights = train(model, halfops.torch.AdamW(model.parameters(), **CLIPPED), range(3))
@@ -164,21 +261,104 @@ def fsdp_clips_over_all_shards():
 
 
 @scenario
-def fsdp_resumes_from_a_distributed_checkpoint():
-    for rounding in "stochastic", "remainder":
-        model, twin = sharded_model(torch.bfloat16), sharded_model(torch.bfloat16)
-        optimizer, resumed = (
-            halfops.torch.AdamW(each.parameters(), rounding=rounding, seed=seed, **CLIPPED)
-            for seed, each in enumerate([model, twin])
+def fsdp2_resumes_from_sharded_and_full_states():
+    for transfer in through_files, through_a_full_state, through_rank_0:
+        for kind, options in SETTINGS:
+            assert_resumes(lambda: sharded_model(torch.bfloat16), transfer, kind, **options)
+
+
+@scenario
+def fsdp1_resumes_from_sharded_and_full_states():
+    for use_orig_params in True, False:
+        # With any optimizer, torch cannot load a ShardedTensor of which a rank has nothing.
+        make = functools.partial(flattened_model, torch.bfloat16, use_orig_params, outputs=2)
+        for transfer in through_files, through_a_full_state, through_fsdps_own_methods:
+            for kind, options in SETTINGS:
+                assert_resumes(make, transfer, kind, shard_group=dist.group.WORLD, **options)
+
+
+@scenario
+def fsdp1_clips_over_all_shards():
+    model = flattened_model(torch.float32)
+    train(
+        model,
+        halfops.torch.AdamW(model.parameters(), shard_group=dist.group.WORLD, **CLIPPED),
+        range(3),
+    )
+    with FullyShardedDataParallel.summon_full_params(model):
+        weights = whole(model.parameters())
+    torch.testing.assert_close(weights, train_with_torch_alone(range(3)), rtol=1e-5, atol=1e-6)
+
+
+@scenario
+def fsdp1_flattens_the_state_of_separate_parameters():
+    saved, loaded = (
+        (model, halfops.torch.AdamW(model.parameters()))
+        for model in (flattened_model(torch.float32, separate) for separate in (True, False))
+    )
+    train(*saved, range(2))
+    through_fsdps_own_methods(saved, loaded)
+    for pair in saved, loaded:
+        train(*pair, [2])
+    torch.testing.assert_close(loaded[0].state_dict(), saved[0].state_dict())
+
+
+@scenario
+def checkpoints_pass_to_and_from_torch():
+    for kind in "AdamW", "Adagrad":
+        models = [sharded_model(torch.float32) for _ in range(3)]
+        first, ours, last = (
+            (model, getattr(module, kind)(model.parameters(), lr=0.1, eps=0.1))
+            for model, module in zip(models, [torch.optim, halfops.torch, torch.optim], strict=True)
         )
-        train(model, optimizer, range(2))
-        keys = "model_state_dict", "optim_state_dict"
-        saved = dict(zip(keys, get_state_dict(model, optimizer), strict=True))
-        dcp.save(saved, checkpoint_id=FOLDER / rounding)
-        loaded = dict(zip(keys, get_state_dict(twin, resumed), strict=True))
-        dcp.load(loaded, checkpoint_id=FOLDER / rounding)
-        set_state_dict(twin, resumed, **loaded)
-        assert torch.equal(train(twin, resumed, range(2, 5)), train(model, optimizer, range(2, 5)))
+        train(*first, [0])
+        through_files(first, ours, partial=True)
+        train(*ours, [1])
+        through_files(ours, last)
+        torch.testing.assert_close(train(*last, [2]), train(*first, [1, 2]), rtol=1e-5, atol=1e-6)
+
+
+@scenario
+def a_checkpoint_of_version_1_loads_into_shards():
+    mesh = init_device_mesh("cpu", (2,))
+    loaded = []
+    for place in (lambda t: t), (lambda t: distribute_tensor(t, mesh, [Shard(0)])):
+        weights = torch.ones(2, 3, dtype=torch.bfloat16), torch.ones(4)
+        model = torch.nn.ParameterList(map(place, weights))
+        optimizer = halfops.torch.Adam(model.parameters(), amsgrad=True, rounding="remainder")
+        load(STORED / "adam_v1.dcp", model, optimizer)
+        states = optimizer.state_dict()["state"].values()
+        loaded.append([whole([tensor]) for state in states for tensor in state.values()])
+    torch.testing.assert_close(*loaded, rtol=0, atol=0)
+    assert [t.tolist() for t in loaded[1] if t.numel() == 1] == [[3], [3]]
+    assert all(t.all() for t in loaded[1])
+
+
+@scenario
+def an_overflow_on_one_rank_is_seen_by_both():
+    mesh = init_device_mesh("cpu", (2,))
+    for dtype in torch.float32, torch.bfloat16, torch.float16:
+        cases = [
+            ([torch.ones(4, dtype=dtype)], {"shard_group": dist.group.WORLD}),
+            ([*flattened_model(dtype, use_orig_params=False).parameters()], {}),
+            ([distribute_tensor(torch.ones(4, dtype=dtype), mesh, [Shard(0)])], {}),
+        ]
+        if dtype != torch.float16:
+            cases.append(([torch.ones(4, dtype=dtype)], {}))
+        for (param,), options in cases:
+            optimizer = halfops.torch.AdamW([param], lr=0.5, **options)
+            scaler = ShardedGradScaler("cpu")
+            scaler.scale(torch.ones(()))
+            for overflow in True, False:
+                before = whole([param])
+                param.grad = torch.full_like(param, torch.inf if overflow and RANK else 32768)
+                scaler.step(optimizer)
+                scaler.update()
+                assert scaler.get_scale() == 32768
+                assert torch.equal(whole([param]), before) == overflow
+            torch.testing.assert_close(
+                (moment := whole([optimizer.state[param]["exp_avg"]])), torch.full_like(moment, 0.1)
+            )
 
 
 @scenario
@@ -216,15 +396,11 @@ def main():
         world_size=2,
         timeout=datetime.timedelta(seconds=120),
     )
+    warnings.simplefilter("ignore")
     warnings.simplefilter("error", RuntimeWarning)
-    failures = {}
     for run in SCENARIOS:
-        try:
-            run()
-            failures[run.__name__] = ""
-        except (Exception, pytest.fail.Exception):
-            failures[run.__name__] = traceback.format_exc()
-    (FOLDER / f"{RANK}.json").write_text(json.dumps(failures))
+        run()
+        print(run.__name__, flush=True)
     dist.destroy_process_group()
 
 

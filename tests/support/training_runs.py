@@ -53,9 +53,12 @@ class Run:
         return self
 
     def arrays(self):
-        """The weights and everything in the state."""
-        states = [self.state(i) for i in range(len(self.params))]
-        return self.weights() + [state[name] for state in states for name in sorted(state)]
+        """The weights, and the counts and arrays of the state, alike for both modules."""
+        arrays = self.weights()
+        for state in map(self.state, range(len(self.params))):
+            for name in sorted(state.keys() - {"stream"}):
+                arrays.append(state[name].astype(np.uint64) if name == "step" else state[name])
+        return arrays
 
 
 class NumpyRun(Run):
@@ -123,7 +126,7 @@ class TorchRun(Run):
 
     def state(self, i):
         return {
-            name: np.array(value, np.uint64) if isinstance(value, int) else from_tensor(value)
+            name: from_tensor(value)
             for name, value in self.optimizer.state.get(self.params[i], {}).items()
         }
 
@@ -185,6 +188,10 @@ class ReferenceRun(TorchRun):
         if self.max_grad_norm is not None:
             self.torch.nn.utils.clip_grad_norm_(self.params, self.max_grad_norm)
         self.optimizer.step()
+
+
+class ReferenceCheckpointRun(DistributedCheckpointRun):
+    module = "torch.optim"
 
 
 def available(run_type):

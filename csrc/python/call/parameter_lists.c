@@ -1,4 +1,5 @@
-/* Questions about a whole list of arrays, for halfops/optim. */
+/* Questions about a whole list of arrays, for halfops/optim and halfops/torch. */
+#include "python/call/action.h"
 #include "python/call/call.h"
 
 #include "cpu/reduce.h"
@@ -93,9 +94,77 @@ static PyObject *gradient_norms(PyObject *Py_UNUSED(module), PyObject *args) {
     return ho_call_finish(&call, status, norms, Py_None);
 }
 
+/* Adds a count of steps, and returns the number of the next step. NULL if it cannot be raised. */
+static PyObject *add_count(ho_call *call, PyObject *object) {
+    ho_operand *count = ho_call_add(call, object, "step", -1, 1 << HO_F32 | 1 << HO_F64);
+    if (!count || ho_require_writable(count) < 0) {
+        return NULL;
+    }
+    const ho_array *array = &count->array;
+    const bool single = array->format == HO_F32;
+    double taken = -1;
+    if (count->device == HO_HOST && array->ndim == 0 && !array->swapped &&
+        (uintptr_t)array->data % (uintptr_t)ho_format_size(array->format) == 0) {
+        taken = single ? *(const float *)array->data : *(const double *)array->data;
+    }
+    if (!(taken >= 0 && taken < (single ? 0x1p24 : 0x1p53) && taken == floor(taken))) {
+        ho_refuse(count, PyExc_ValueError,
+                  "cannot be raised by 1; it must be one whole number, on the host");
+        return NULL;
+    }
+    return PyLong_FromLongLong((long long)taken + 1);
+}
+
+static int raise_counts(void *context) {
+    const ho_call *call = context;
+    for (Py_ssize_t i = 0; i < call->count; i++) {
+        const ho_array *array = &call->operands[i].array;
+        if (array->format == HO_F32) {
+            *(float *)array->data += 1;
+        } else {
+            *(double *)array->data += 1;
+        }
+    }
+    return 0;
+}
+
+static void discard_counts(void *context) {
+    ho_call_finish(context, -1, NULL, NULL);
+    PyMem_Free(context);
+}
+
+/* For step counts that are tensors: each plus 1, as an int, and the action that stores that. */
+static PyObject *prepare_counts(PyObject *Py_UNUSED(module), PyObject *args) {
+    PyObject *counts;
+    if (!PyArg_ParseTuple(args, "O!", &PyTuple_Type, &counts)) {
+        return NULL;
+    }
+    ho_call *call = PyMem_New(ho_call, 1);
+    if (!call) {
+        return PyErr_NoMemory();
+    }
+    const Py_ssize_t length = PyTuple_GET_SIZE(counts);
+    PyObject *steps = ho_call_init(call, length) < 0 ? NULL : PyList_New(length);
+    for (Py_ssize_t i = 0; steps && i < length; i++) {
+        PyObject *step = add_count(call, PyTuple_GET_ITEM(counts, i));
+        if (step) {
+            PyList_SET_ITEM(steps, i, step);
+        } else {
+            Py_CLEAR(steps);
+        }
+    }
+    if (!steps) {
+        discard_counts(call);
+        return NULL;
+    }
+    return Py_BuildValue("NN", steps,
+                         ho_new_action((ho_action){call, raise_counts, discard_counts}));
+}
+
 static PyMethodDef methods[] = {
     {"describe_parameters", describe_parameters, METH_VARARGS, NULL},
     {"gradient_norms", gradient_norms, METH_VARARGS, NULL},
+    {"prepare_counts", prepare_counts, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
 

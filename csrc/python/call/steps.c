@@ -1,4 +1,5 @@
-/* Optimizer steps, for halfops/_steps.py, which has checked the hyperparameters. */
+/* Optimizer steps, for halfops/_steps.py and halfops/optim, which have checked the options. */
+#include "python/call/action.h"
 #include "python/call/call.h"
 
 #include "cpu/step.h"
@@ -165,21 +166,6 @@ static void on_gpu(ho_gpu_call *gpu, bool staged, void *context) {
     (staged ? ho_staged_steps : ho_gpu_steps)(gpu, task->jobs, task->count);
 }
 
-static PyObject *run(step_task *task, PyObject *device) {
-    ho_call call;
-    if (!(task->jobs = PyMem_New(ho_step_job, task->parameters))) {
-        return PyErr_NoMemory();
-    }
-    if (ho_call_init(&call, task->parameters * HO_SLOTS) < 0) {
-        return NULL;
-    }
-    const bool refused = add_jobs(&call, task) < 0 || ho_call_place(&call, device) < 0 ||
-                         ho_require_all_separate(&call, GRAD) < 0;
-    const int status =
-        refused ? -1 : ho_call_run(&call, (ho_runner){on_cpu, on_gpu}, task, task->elements);
-    return ho_call_finish(&call, status, NULL, NULL);
-}
-
 /* Takes the rule's arrays and its options from two tuples. */
 static int read_rule(step_task *task, const char *name, PyObject *state, PyObject *options,
                      PyObject *given[COLUMNS]) {
@@ -203,27 +189,86 @@ static int read_rule(step_task *task, const char *name, PyObject *state, PyObjec
     return 0;
 }
 
-static PyObject *step(PyObject *Py_UNUSED(module), PyObject *args) {
-    step_task task = {0};
+/* A step that nothing can refuse any more. Points into itself: do not copy. */
+typedef struct {
+    step_task task;
+    ho_call call;
+} checked_step;
+
+static void release(checked_step *step) {
+    ho_call_finish(&step->call, -1, NULL, NULL);
+    for (int column = 0; column < COLUMNS; column++) {
+        Py_XDECREF(step->task.columns[column]);
+    }
+    PyMem_Free(step->task.jobs);
+}
+
+/* Release the step even if this fails. */
+static int check(checked_step *step, PyObject *args) {
+    step_task *task = &step->task;
+    ho_call *call = &step->call;
+    *task = (step_task){0};
+    ho_call_init(call, 0);
     PyObject *given[COLUMNS], *state, *options, *device;
     const char *rule;
     if (!PyArg_ParseTuple(args, "sO!OOO!OOOpdO", &rule, &PyTuple_Type, &options, &given[HO_PARAM],
                           &given[HO_GRAD], &PyTuple_Type, &state, &given[HO_REMAINDER],
-                          &given[STEP], &given[SEED], &task.stochastic, &task.grad_scale,
+                          &given[STEP], &given[SEED], &task->stochastic, &task->grad_scale,
                           &device) ||
-        read_rule(&task, rule, state, options, given) < 0) {
+        read_rule(task, rule, state, options, given) < 0 || read_columns(task, given) < 0) {
+        return -1;
+    }
+    if (!(task->jobs = PyMem_New(ho_step_job, task->parameters))) {
+        PyErr_NoMemory();
+        return -1;
+    }
+    const bool refused = ho_call_init(call, task->parameters * HO_SLOTS) < 0 ||
+                         add_jobs(call, task) < 0 || ho_call_place(call, device) < 0 ||
+                         ho_require_all_separate(call, GRAD) < 0;
+    return refused ? -1 : 0;
+}
+
+static int run(void *context) {
+    checked_step *step = context;
+    return ho_call_run(&step->call, (ho_runner){on_cpu, on_gpu}, &step->task, step->task.elements);
+}
+
+static PyObject *step(PyObject *Py_UNUSED(module), PyObject *args) {
+    checked_step checked;
+    const int status = check(&checked, args) < 0 ? -1 : run(&checked);
+    release(&checked);
+    return status < 0 ? NULL : Py_NewRef(Py_None);
+}
+
+static void discard(void *context) {
+    release(context);
+    PyMem_Free(context);
+}
+
+/* A call with no operands and no work fails if the GPU cannot be used, and does nothing else. */
+static int require_usable(int device) {
+    ho_call probe;
+    ho_call_init(&probe, 0);
+    probe.device = device;
+    return ho_call_run(&probe, (ho_runner){on_cpu, on_gpu}, NULL, 0);
+}
+
+/* Checks a step with the same arguments, and returns the action that takes it. */
+static PyObject *prepare_step(PyObject *Py_UNUSED(module), PyObject *args) {
+    checked_step *checked = PyMem_New(checked_step, 1);
+    if (!checked) {
+        return PyErr_NoMemory();
+    }
+    if (check(checked, args) < 0 || require_usable(checked->call.device) < 0) {
+        discard(checked);
         return NULL;
     }
-    PyObject *result = read_columns(&task, given) < 0 ? NULL : run(&task, device);
-    for (int column = 0; column < COLUMNS; column++) {
-        Py_XDECREF(task.columns[column]);
-    }
-    PyMem_Free(task.jobs);
-    return result;
+    return ho_new_action((ho_action){checked, run, discard});
 }
 
 static PyMethodDef methods[] = {
     {"step", step, METH_VARARGS, NULL},
+    {"prepare_step", prepare_step, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
 

@@ -1,0 +1,159 @@
+"""One step: everything is checked and allocated before anything is written."""
+
+import operator
+from collections import Counter
+from functools import partial
+from itertools import repeat
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from halfops import _core
+from halfops.optim import _actions, _algorithms
+from halfops.optim._actions import Action
+from halfops.optim._algorithms import Algorithm, State
+from halfops.torch import _shards, _state
+from halfops.torch._batches import Batch, Labels
+
+
+class _Columns(NamedTuple):
+    """What a kernel is given for each parameter, and that parameter's position."""
+
+    params: list[Any]
+    grads: list[Any]
+    states: list[State]
+    steps: list[int]
+    positions: list[int]
+
+    def part(self, which: slice) -> "_Columns":
+        return _Columns(*(column[which] for column in self))  # type: ignore[arg-type]
+
+
+class Step:
+    """Batches are added to it, which changes nothing, and then it is taken."""
+
+    def __init__(
+        self, algorithm: Algorithm, states: dict[Tensor, State], rank: int, labels: Labels
+    ) -> None:
+        self._algorithm, self._states, self._rank, self._labels = algorithm, states, rank, labels
+        self._new_states: dict[Tensor, State] = {}
+        self._actions: list[Action] = []
+
+    def add(self, batch: Batch, grad_scale: float) -> None:
+        """The kernel's own checks are the cheapest way to learn that a batch needs more care."""
+        if batch.rows is None and (states := self._likely_states(batch)):
+            try:
+                self._actions += self._prepare(batch, states, grad_scale, careful=False)
+                return
+            except (TypeError, ValueError):
+                pass
+        states = [*map(partial(self._fitted_state, batch), batch.params, batch.positions)]
+        self._actions += self._prepare(batch, states, grad_scale, careful=True)
+
+    def take(self, *others: Action) -> None:
+        # A parameter keeps its dict, since the user may hold it.
+        dicts = {param: self._states.get(param, {}) for param in self._new_states}
+        installing = (
+            _actions.for_each(dict.clear, dicts.values()),
+            _actions.for_each(dict.update, dicts.values(), self._new_states.values()),
+            partial(self._states.update, dicts),
+        )
+        # A subclass or a mode, such as that of set_default_device, would bring in Python code.
+        with torch._C.DisableTorchFunction():
+            _actions.perform([*(installing if dicts else ()), *self._actions, *others])
+
+    def _likely_states(self, batch: Batch) -> list[State] | None:
+        """Return the states, unless one is unfit in a way that the kernel would not see."""
+        moment = self._algorithm.moments[0]
+        moment_dtype = getattr(torch, batch.options["state_dtype"])
+        keys_by_dtype: dict[torch.dtype, set[str]] = {}
+        states = []
+        for position, param in zip(batch.positions, batch.params, strict=True):
+            keys = keys_by_dtype.get(param.dtype)
+            if keys is None:
+                label = partial(self._labels, position)
+                arrays = _state.array_dtypes(self._algorithm, batch.options, param, label)
+                keys = keys_by_dtype[param.dtype] = {"step", *arrays}
+            state = self._states.get(param)
+            if not state or state.keys() != keys or state[moment].dtype is not moment_dtype:
+                return None
+            states.append(state)
+        return states
+
+    def _fitted_state(self, batch: Batch, param: Tensor, position: int) -> State:
+        if param not in self._new_states:
+            old, label = self._states.get(param, {}), partial(self._labels, position)
+            new = _state.fitted(self._algorithm, batch.options, param, old, label)
+            if new.keys() == old.keys() and all(new[name] is old[name] for name in new):
+                return old
+            self._new_states[param] = new
+        return self._new_states[param]
+
+    def _prepare(
+        self, batch: Batch, states: list[State], grad_scale: float, careful: bool
+    ) -> list[Action]:
+        steps, count = _core.prepare_counts(tuple([state["step"] for state in states]))
+        params = batch.params
+        before: list[Action] = []
+        after: list[Action] = [count]
+        if batch.sharding is not None:
+            # The kernel marks only the local tensors as changed.
+            after.append(partial(torch._C._increment_version, params))
+            params = [param.to_local() for param in params]
+            states = [_shards.local_state(state) for state in states]
+        if batch.rows is not None:
+            whole = {"param": params[0]} | {
+                name: states[0][name] for name in self._algorithm.array_names if name in states[0]
+            }
+            rows, read, write = _stage_rows(whole, batch.rows, batch.grads[0].shape)
+            params, states, before, after = [rows["param"]], [rows], [read], [write, *after]
+        columns = _Columns(params, batch.grads, states, steps, batch.positions)
+        if not careful:
+            return [*before, self._kernel(batch, columns, grad_scale), *after]
+        # A parameter that is listed twice takes two steps.
+        seen: Counter[int] = Counter()
+        for i, key in enumerate(map(id, batch.params)):
+            steps[i] += seen[key]
+            seen[key] += 1
+        return [*before, *self._kernels(batch, columns, grad_scale), *after]
+
+    def _kernels(self, batch: Batch, columns: _Columns, grad_scale: float) -> list[Action]:
+        """Tied parameters are updated one after the other, as by torch. One call refuses them, so
+        the list is halved until they are apart, or until a parameter is refused by itself."""
+        try:
+            return [self._kernel(batch, columns, grad_scale)]
+        except ValueError:
+            if len(columns.params) == 1:
+                raise
+        middle = len(columns.params) // 2
+        halves = columns.part(slice(middle)), columns.part(slice(middle, None))
+        return [action for half in halves for action in self._kernels(batch, half, grad_scale)]
+
+    def _kernel(self, batch: Batch, columns: _Columns, grad_scale: float) -> Action:
+        params, grads, states, steps, positions = columns
+        stream = partial(_algorithms.derive_stream, batch.options["seed"], rank=self._rank)
+        if batch.sharding is not None:
+            stream = partial(stream, rank=0, shard=batch.sharding.own_shard())
+        # Given one stream, the kernel derives those of the positions that follow.
+        streams: int | list[int] = stream(position=positions[0])
+        if positions[-1] - positions[0] >= len(positions):
+            streams = [stream(position=position) for position in positions]
+        with _algorithms.Relabelled(self._labels, positions):
+            return self._algorithm.prepare(
+                batch.options, params, grads, states, steps, streams, grad_scale
+            )
+
+
+def _stage_rows(
+    whole: dict[str, Tensor], index: tuple[Tensor, ...], shape: torch.Size
+) -> tuple[dict[str, Tensor], Action, Action]:
+    """Return room for some rows of each tensor, an action that fills it, and one that empties it.
+
+    The rows are read late because a tied parameter may be written first.
+    """
+    tensors = [*whole.values()]
+    rows = [tensor.new_empty(shape) for tensor in tensors]
+    read = _actions.for_each(Tensor.copy_, rows, map(operator.getitem, tensors, repeat(index)))
+    write = _actions.for_each(Tensor.index_put_, tensors, repeat(index), rows)
+    return dict(zip(whole, rows, strict=True)), read, write
