@@ -7,6 +7,7 @@ import sys
 import numpy as np
 
 from halfops import _core
+from halfops._cpu_quota import cores_in_quota
 
 
 def set_num_threads(n: int) -> None:
@@ -43,7 +44,10 @@ def _thread_count(text: str) -> int | None:
 
 
 def apply_environment() -> None:
-    """Read HALFOPS_NUM_THREADS, OMP_NUM_THREADS and HALFOPS_CPU. An empty one counts as unset."""
+    """Read HALFOPS_NUM_THREADS, OMP_NUM_THREADS and HALFOPS_CPU. An empty one counts as unset.
+
+    Without a thread count from them, a CPU quota lowers the default, which is the usable cores.
+    """
     if text := os.environ.get("HALFOPS_NUM_THREADS"):
         if (count := _thread_count(text)) is None:
             raise ValueError(f"HALFOPS_NUM_THREADS is {text!r}; it must be a positive integer")
@@ -51,6 +55,8 @@ def apply_environment() -> None:
     # OpenMP allows a list, one count for each level of nesting. A bad value is not ours to refuse.
     elif count := _thread_count(os.environ.get("OMP_NUM_THREADS", "").partition(",")[0]):
         _core.set_num_threads(count)
+    elif count := cores_in_quota():
+        _core.set_num_threads(min(count, _core.get_num_threads()))
 
     if target := os.environ.get("HALFOPS_CPU", "").strip().lower():
         if target not in (targets := _core.cpu_targets()):

@@ -159,8 +159,7 @@ def test_flush_to_zero_set_by_another_library(cpu_target, threads):
         return [param, mean, *reduced, widened, halfops.logaddexp(far_below, 0.0)]
 
     expected = results()
-    if not torch.set_flush_denormal(True):
-        pytest.skip("this processor has no flush-to-zero mode")
+    assert torch.set_flush_denormal(True)
     try:
         actual = results()
         still_flushing = np.float32(2e-38) / np.float32(4) == 0
