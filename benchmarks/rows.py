@@ -212,6 +212,16 @@ def casts_from(dtype: str) -> list[Row]:
     ]
 
 
+def order_statistic(name: str, argument: Any) -> Row:
+    """PyTorch's quantile refuses bfloat16, and its histc would count in it."""
+    calls = {
+        OURS: lambda x: getattr(halfops, name)(x, argument),
+        NUMPY: lambda x: getattr(np, name)(x, argument),
+    }
+    targets = times({NUMPY: 1}, IN_CACHE) + times({NUMPY: 10}, FROM_MEMORY)
+    return Row(name, (X,), calls, targets, covers=(name,))
+
+
 def beside_eigen(name: str, ours: Callable[..., Any], theirs: Callable[..., Any]) -> Row:
     calls, targets = {OURS: ours, EIGEN: theirs}, times({EIGEN: 1}, ANY_SIZE)
     return Row(f"{name} in [-1, 1]", (Operand(fill="unit"), OUT), calls, targets, size=8192)
@@ -330,6 +340,8 @@ MAIN = [
     ),
     beside_eigen("tanh", np.tanh, eigen.tanh),
     beside_eigen("expit", EXPIT[OURS], eigen.logistic),
+    order_statistic("histogram", 256),
+    order_statistic("quantile", [0.01, 0.5, 0.99]),
     Row("sort", (X,), SORT, times({NUMPY: 2}, ANY_SIZE), size=1 << 20),
 ]
 

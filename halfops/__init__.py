@@ -7,9 +7,10 @@ from halfops import _dtype, _runtime, _threadpoolctl, cuda
 from halfops._core import bfloat16
 from halfops._elementwise import cast, isfinite, isinf, isnan, logaddexp, logaddexp2, weighted_sum
 from halfops._exchange import asarray, to_dlpack
+from halfops._order_statistics import histogram, quantile
 from halfops._reductions import argmax, argmin, logsumexp, max, mean, min, norm, std, sum, var
-from halfops._runtime import get_num_threads, set_num_threads, show_config
 from halfops._rows import log_softmax, softmax
+from halfops._runtime import get_num_threads, set_num_threads, show_config
 from halfops._steps import adagrad_step, adam_step
 from halfops._tabulate import tabulate
 
@@ -25,6 +26,7 @@ __all__ = [
     "cast",
     "cuda",
     "get_num_threads",
+    "histogram",
     "isfinite",
     "isinf",
     "isnan",
@@ -36,6 +38,7 @@ __all__ = [
     "mean",
     "min",
     "norm",
+    "quantile",
     "set_num_threads",
     "show_config",
     "softmax",

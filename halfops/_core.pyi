@@ -1,5 +1,5 @@
 from collections.abc import Callable
-from typing import Any, final
+from typing import Any, TypeVar, final
 
 import numpy as np
 
@@ -49,6 +49,15 @@ def reduce(
     ddof: float = 0,
     /,
 ) -> Any: ...
+
+# Order statistics
+_Result = TypeVar("_Result")
+
+def view_to_count(x: object, /) -> np.ndarray[Any, Any]: ...
+def count(x: object, limits: np.ndarray[Any, Any] = ..., /) -> np.ndarray[Any, Any]: ...
+def in_standard_mode(
+    function: Callable[..., _Result], arguments: tuple[Any, ...], /
+) -> _Result: ...
 
 # Elementwise functions
 IS_NAN: int

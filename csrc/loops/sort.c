@@ -2,6 +2,8 @@
 
 #include <stdlib.h>
 
+#include "cpu/count.h"
+
 /* Up to the first count a sort inserts; from the second on, counting beats two radix passes. */
 enum { INSERTION_LIMIT = 40, COUNTING_START = 1 << 15, PATTERNS = 1 << 16 };
 
@@ -76,9 +78,7 @@ static bool counting_sort(uint16_t *values, int64_t count, bool descending) {
     if (!counts) {
         return false;
     }
-    for (int64_t i = 0; i < count; i++) {
-        counts[values[i]]++;
-    }
+    ho_count_codes(counts, values, count, sizeof *values);
     const int first_sign = descending ? 0 : 0x8000, second_sign = first_sign ^ 0x8000;
     values = write_run(values, counts, first_sign | 0x7f80, first_sign);
     values = write_run(values, counts, second_sign, second_sign | 0x7f80);
