@@ -42,7 +42,7 @@ class _Reversed(np.ndarray[Any, Any]):
 
     def __dlpack__(self, /, *, copy: bool | None = None, **options: Any) -> Any:
         array = np.array(self, copy=copy or None)
-        backwards = [axis for axis, stride in enumerate(array.strides) if stride < 0]
+        backwards = tuple(axis for axis, stride in enumerate(array.strides) if stride < 0)
         if array.size == 0:
             array = array.copy()
         elif any(array.shape[axis] > 1 for axis in backwards):

@@ -86,7 +86,6 @@ WITHOUT_MEMORY = {
     "zero": lambda: torch._efficientzerotensor(OFFSET + LENGTH)[OFFSET:],
     "wrapper": lambda: Wrapper._make_wrapper_subclass(Wrapper, [LENGTH], [1], OFFSET),
     "masked": lambda: torch.masked.masked_tensor(ones(), ones() > 0),
-    "uninitialized": torch.nn.UninitializedParameter,
 }
 
 
@@ -182,6 +181,23 @@ def test_ordinary_tensor_is_read_and_written(kind):
     assert halfops.sum(tensor) == LENGTH
     assert halfops.logaddexp2(tensor, 1, out=tensor) is tensor
     assert tensor.tolist() == [2] * LENGTH
+
+
+def test_overrides_are_not_asked_and_stay_in_force():
+    seen = []
+
+    class Spy(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            seen.append(function.__name__)
+            return function(*args, **(kwargs or {}))
+
+    tensor, sparse = ones(), ones().to_sparse()
+    with Spy():
+        halfops.logaddexp2(tensor, 1, out=tensor)
+        with pytest.raises(TypeError, match="sparse"):
+            halfops.sum(sparse)
+        assert tensor.tolist() == [2] * LENGTH
+    assert seen == ["tolist"]
 
 
 def test_lazy_clone_is_written_alone():

@@ -65,8 +65,12 @@ static PyObject *make_capsule(const ho_operand *operand, bool versioned, bool co
 }
 
 static const char *why_not_exportable(const ho_operand *operand, bool versioned) {
+    const int size = ho_format_size(operand->array.format);
+    if (size == 0) {
+        return "halfops has no format for its dtype";
+    }
     for (int d = 0; d < operand->array.ndim; d++) {
-        if (operand->array.strides[d] % ho_format_size(operand->array.format)) {
+        if (operand->array.strides[d] % size) {
             return "its strides are not whole elements";
         }
     }

@@ -5,13 +5,25 @@
 #include "python/array/dlpack_import.h"
 
 /* Looked up when the first tensor comes, and kept. The methods are the C types' own. */
-enum { TENSOR, STORAGE_OF, IS_NEG, ADDRESS, BYTES, INCREMENT_VERSION, PARTS };
+enum {
+    TENSOR,
+    STORAGE_OF,
+    IS_NEG,
+    ADDRESS,
+    BYTES,
+    HAS_OVERRIDES,
+    DISABLE_OVERRIDES,
+    INCREMENT_VERSION,
+    PARTS
+};
 static const char *const part_names[PARTS] = {
     [TENSOR] = "Tensor",
     [STORAGE_OF] = "_C.TensorBase.untyped_storage",
     [IS_NEG] = "_C.TensorBase.is_neg",
     [ADDRESS] = "_C.StorageBase.data_ptr",
     [BYTES] = "_C.StorageBase.nbytes",
+    [HAS_OVERRIDES] = "_C._has_torch_function_unary",
+    [DISABLE_OVERRIDES] = "_C.DisableTorchFunction",
     /* torch.autograd.graph.increment_version calls this, but is bytecode. */
     [INCREMENT_VERSION] = "_C._increment_version",
 };
@@ -166,16 +178,7 @@ static int read_tensor(ho_operand *operand, PyObject *tensor, PyObject *storage)
     return 0;
 }
 
-int ho_import_tensor(ho_operand *operand, PyObject *object) {
-    const pytorch *torch = atomic_load(&found);
-    if (torch ? !PyObject_TypeCheck(object, (PyTypeObject *)torch->parts[TENSOR])
-              : !is_first_tensor(object)) {
-        return 0;
-    }
-    if (!torch && !find_pytorch()) {
-        return -1;
-    }
-    operand->tensor = Py_NewRef(object);
+static int import(ho_operand *operand, PyObject *object) {
     PyObject *storage = ask(STORAGE_OF, object);
     const int status =
         storage ? read_tensor(operand, object, storage) : refuse_kind(operand, object, false);
@@ -188,6 +191,46 @@ int ho_import_tensor(ho_operand *operand, PyObject *object) {
                          operand, PyExc_ValueError,
                          "has a pending negation, which DLPack would drop; pass its .resolve_neg()")
                    : 1;
+}
+
+/* A subclass's __torch_function__, or a mode such as that of torch.set_default_device, would answer
+ * each question in Python: ten times slower, and not necessarily about the memory. */
+static int import_past_overrides(ho_operand *operand, PyObject *object) {
+    PyObject *guard = PyObject_CallNoArgs(atomic_load(&found)->parts[DISABLE_OVERRIDES]);
+    PyObject *leave = guard ? PyObject_GetAttrString(guard, "__exit__") : NULL;
+    PyObject *entered = leave ? PyObject_CallMethod(guard, "__enter__", NULL) : NULL;
+    int status = -1;
+    if (entered) {
+        status = import(operand, object);
+        PyObject *type, *value, *traceback;
+        PyErr_Fetch(&type, &value, &traceback);
+        Py_XDECREF(PyObject_CallFunctionObjArgs(leave, Py_None, Py_None, Py_None, NULL));
+        status = PyErr_Occurred() ? -1 : status;
+        if (type) {
+            PyErr_Restore(type, value, traceback);
+        }
+    }
+    Py_XDECREF(entered);
+    Py_XDECREF(leave);
+    Py_XDECREF(guard);
+    return status;
+}
+
+int ho_import_tensor(ho_operand *operand, PyObject *object) {
+    const pytorch *torch = atomic_load(&found);
+    if (torch ? !PyObject_TypeCheck(object, (PyTypeObject *)torch->parts[TENSOR])
+              : !is_first_tensor(object)) {
+        return 0;
+    }
+    if (!torch && !find_pytorch()) {
+        return -1;
+    }
+    operand->tensor = Py_NewRef(object);
+    size_t overridden;
+    if (!ask_size(HAS_OVERRIDES, object, &overridden)) {
+        return -1;
+    }
+    return overridden ? import_past_overrides(operand, object) : import(operand, object);
 }
 
 int ho_list_written_tensors(const ho_operand *operands, Py_ssize_t count, PyObject **tensors) {

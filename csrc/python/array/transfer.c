@@ -14,7 +14,7 @@ static int end_piece(ho_gpu_call *call, PyThreadState *thread) {
 
 int ho_upload(int device, char *to, const ho_array *from) {
     const int64_t size = ho_format_size(from->format), count = ho_count(from->ndim, from->shape);
-    if (count == 0) {
+    if (count == 0 || size == 0) {
         return 0;
     }
     ho_dims dims = {.ndim = from->ndim};
