@@ -12,7 +12,7 @@ enum { FEW_ELEMENTS = 2048 };
 int ho_call_init(ho_call *call, Py_ssize_t capacity) {
     call->count = 0;
     call->device = HO_HOST;
-    call->staged = false;
+    call->staged = call->has_tensors = false;
     call->interrupted = NULL;
     call->operands = capacity <= HO_MAX_OPERANDS ? call->few : PyMem_New(ho_operand, capacity);
     if (!call->operands) {
@@ -54,6 +54,7 @@ ho_operand *ho_call_add(ho_call *call, PyObject *object, const char *name, Py_ss
     if (ho_operand_import(operand, object) < 0 || ho_operand_require(operand, formats) < 0) {
         return NULL;
     }
+    call->has_tensors |= operand->tensor != NULL;
     if (operand->device != HO_HOST && !is_aligned(&operand->array)) {
         ho_refuse(operand, PyExc_ValueError,
                   "is on a GPU at an address or with strides that are not a multiple of its "
@@ -297,8 +298,8 @@ static int run_on_cpu(const ho_call *call, ho_runner runner, void *task, int64_t
 }
 
 int ho_call_run(const ho_call *call, ho_runner runner, void *task, int64_t elements) {
-    PyObject *tensors;
-    if (ho_list_written_tensors(call->operands, call->count, &tensors) < 0) {
+    PyObject *tensors = NULL;
+    if (call->has_tensors && ho_list_written_tensors(call->operands, call->count, &tensors) < 0) {
         return -1;
     }
     const int status =

@@ -14,6 +14,7 @@ typedef struct {
     Py_ssize_t count;
     int device;  /* where it computes */
     bool staged; /* host arrays, on a GPU */
+    bool has_tensors;
     /* Asks Python's signal handlers, when the output is the call's own and can be thrown away. */
     bool (*interrupted)(void);
     ho_operand few[HO_MAX_OPERANDS];
