@@ -15,7 +15,7 @@ from pathlib import Path
 
 from dependencies import refresh
 
-ARCHITECTURES = [75, 80, 90, 100, 120]
+ARCHITECTURES = [75, 80, 90, 100, 110, 120]
 CACHE = Path("build/cuda")
 # Without contraction, only an explicit fma is fused, as on the CPU.
 FLAGS = [
@@ -62,14 +62,25 @@ def choose_architectures(nvcc: str, text: str) -> list[int]:
     return sorted(set(map(int, words)))
 
 
+def needing_ptx(numbers: list[int]) -> list[int]:
+    """Machine code runs only on its own major version. For a major version that has none, the
+    driver compiles PTX, which must be of an earlier architecture.
+    """
+    following = [*numbers[1:], None]
+    return [
+        number
+        for number, later in zip(numbers, following, strict=True)
+        if later is None or later // 10 > number // 10 + 1
+    ]
+
+
 def compile_modules(nvcc: str, numbers: list[int]) -> list[Path]:
     """Returns a fatbin for each source, with ptxas's report in a .log file beside it.
 
     Each nvcc and each set of architectures has a folder of its own in the cache.
     """
     flags = [*FLAGS, *(f"-gencode=arch=compute_{n},code=sm_{n}" for n in numbers)]
-    # PTX, which the driver compiles for a newer GPU.
-    flags.append(f"-gencode=arch=compute_{numbers[-1]},code=compute_{numbers[-1]}")
+    flags += [f"-gencode=arch=compute_{n},code=compute_{n}" for n in needing_ptx(numbers)]
     settings = repr((output_of(nvcc, "--version"), flags))
     directory = CACHE / hashlib.sha256(settings.encode()).hexdigest()[:8]
 
