@@ -56,11 +56,8 @@ def log(c: Values, x: Values, r: Rounding) -> Values:
 
 
 def gelu(c: Values, x: Values, r: Rounding) -> Values:
-    size = np.abs(x)
-    below = horner(np.r_[c[9:], 1], size, r)
-    ratio = r(horner(c[5:9], size, r) / below)
-    tail = r(exp(c[:5], x * x, r, -LOG2E / 2) * size)
-    return r(np.maximum(x, 0) - tail * ratio)
+    rest = 4 * np.abs(x) - np.rint(4 * np.abs(x))
+    return r(np.maximum(x, 0) - np.abs(x) * horner(c, rest, r))
 
 
 def powers_of_two(degree: int) -> Values:
@@ -73,11 +70,10 @@ def over_x(function: Callable[[Values], Values], low: float, high: float, degree
     return np.polyfit(x, function(x) / x, degree)
 
 
-def mills_ratio(top: int, bottom: int) -> Values:
-    x = np.linspace(0, 12.5, 400)
-    y = special.erfcx(x / np.sqrt(2)) / 2
-    terms = np.c_[np.vander(x, top + 1), -y[:, None] * np.vander(x, bottom + 1)[:, :-1]]
-    return np.linalg.lstsq(terms, y)[0]
+def normal_tail(piece: int) -> Values:
+    rest = np.linspace(-0.5, 0.5, 99)
+    tail = special.ndtr(-(piece + rest) / 4)
+    return np.polyfit(rest, tail, 3, w=1 / tail)
 
 
 class Estimate(NamedTuple):
@@ -85,6 +81,7 @@ class Estimate(NamedTuple):
     model: Callable[[Values, Values, Rounding], Values]
     start: Values
     largest: float
+    piece: int | None = None
 
 
 ESTIMATES = {
@@ -95,9 +92,6 @@ ESTIMATES = {
     "silu": Estimate(
         lambda x: x * special.expit(x), lambda c, x, r: expit(c, x, r, x), powers_of_two(4), 87
     ),
-    "gelu": Estimate(
-        lambda x: x * special.ndtr(x), gelu, np.r_[powers_of_two(4), mills_ratio(3, 3)], 12.5
-    ),
 }
 
 
@@ -105,11 +99,13 @@ def from_high_half(bits: NDArray[np.uint32], low: int = 0) -> Values:
     return ((bits << 16) + low).astype(np.uint32).view(np.float32).astype(np.float64)
 
 
-def fit(name: str, estimate: Estimate) -> None:
+def fit(name: str, estimate: Estimate) -> Values:
     x = from_high_half(np.arange(0x80, 0x7F80, dtype=np.uint32))
     if name != "log":
         x = x[(x >= 2.0**-40) & (x <= estimate.largest)]
         x = np.r_[x, -x]
+    if estimate.piece is not None:
+        x = x[np.rint(4 * np.abs(x)) == estimate.piece]
     x = x[estimate.exact(x) != 0]
     exact = estimate.exact(x)
     # The ties on both sides of each magnitude, relative to it.
@@ -121,7 +117,7 @@ def fit(name: str, estimate: Estimate) -> None:
         return estimate.model(c, x, np.asarray) / exact - 1
 
     c, unit = estimate.start, 1e-6
-    near = np.minimum(-low, high) < 3e-4
+    near = (np.minimum(-low, high) < 3e-4) | (x.size < 1000)
     for reach in np.geomspace(3e-2, 1e-5, 12):
         now = error(c)
         steps = np.diag(np.abs(c) * unit)
@@ -135,9 +131,22 @@ def fit(name: str, estimate: Estimate) -> None:
     found = np.abs(estimate.model(c, x, single)).astype(np.float32).view(np.uint32)
     wrong = np.count_nonzero(found + 0x8000 >> 16 != below + 1)
     print(f"{name}: margin {margin * unit:.2g}, {wrong} wrong")
+    return c
+
+
+def show(c: Values) -> None:
     print(", ".join(float(each).hex().replace("0000000p", "p") + "f" for each in c))
 
 
 if __name__ == "__main__":
     for name, estimate in ESTIMATES.items():
-        fit(name, estimate)
+        show(fit(name, estimate))
+    pieces = [
+        fit(
+            f"gelu, piece {i}",
+            Estimate(lambda x: x * special.ndtr(x), gelu, normal_tail(i), 6.25, i),
+        )
+        for i in range(26)
+    ]
+    for row in np.transpose(pieces):
+        show(row)

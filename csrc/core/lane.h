@@ -97,6 +97,9 @@ HO_INLINE void vu_store(void *to, vu a) { HO_COPY_ELEMENT(vu, to, &a); }
 HO_INLINE vf vf_load(const void *from) { return vf_from_bits(vu_load(from)); }
 HO_INLINE void vf_store(void *to, vf a) { vu_store(to, vf_bits(a)); }
 
+/* A vocabulary that defines HO_PICKS also has vf_pick, which gives each lane the entry of a table
+ * of 32 floats that its low five bits name. */
+
 /* A vocabulary that defines HO_STREAMING_STORES also has vu_store_streaming(to, a), an aligned
  * store that does not fetch the line into the cache, and ho_end_streaming(), which orders such
  * stores before later ones. */

@@ -107,7 +107,9 @@ HO_INLINE bool copy_even_lines(bool to_buffer, ho_tile tile, const ho_array *sta
     const int64_t size = ho_format_size(starts->format);
     const int64_t across = starts->strides[starts->ndim - 1],
                   step = along->strides[along->ndim - 1];
-    if (starts->swapped || (tile.by_columns ? across : step) != size ||
+    if (starts->swapped ||
+        ((tile.by_columns ? across : step) != size &&
+         (tile.by_columns ? box.count : box.length) > 1) ||
         !is_in_one_run(starts, box.row, box.count) ||
         !is_in_one_run(along, box.element, box.length)) {
         return false;

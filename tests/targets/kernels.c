@@ -262,7 +262,7 @@ static void try_polynomial(int which, int unused) {
     uint16_t *x = aligned_array(HO_BF16, count, 2), *y = aligned_array(HO_BF16, count, 2);
     for (int i = 0, ordinary = (int)draw_below(2 * (uint32_t)count + 1);
          i < ho_min(ordinary, count); i++) {
-        x[i] = (uint16_t)(0x3800 + draw_below(0x940) +
+        x[i] = (uint16_t)(0x3800 + draw_below(0x8c8) +
                           (which == HO_POLYNOMIAL_log ? 0 : x[i] & 0x8000));
     }
     digest_word((uint64_t)KERNEL(polynomials[which])(x, y, count));

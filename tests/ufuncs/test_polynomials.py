@@ -29,7 +29,7 @@ def test_each_matches_its_table_on_every_target(cpu_target, name):
     with np.errstate(all="ignore"):
         values = as_float64(looked_up(ufunc_named(name), every_value(BFLOAT16)))
     assert _core.table_polynomial(values) == name
-    for place in [0x3F81, 0x4100] if name == "log" else [0, 0x8000, 0x3F81, 0xC100]:
+    for place in [0x3F81, 0x4100] if name == "log" else [0, 0x8000, 0x3F81, 0xC0C0]:
         changed = values.copy()
         changed[place] = changed[place] * (1 + 2**-6) or 1
         assert _core.table_polynomial(changed) is None

@@ -20,7 +20,7 @@ typedef struct {
     X(tanh, 0x2b80, 0x4220, true)                                                                  \
     X(expit, 0x2b80, 0x42ae, true)                                                                 \
     X(silu, 0x2b80, 0x42ae, true)                                                                  \
-    X(gelu, 0x2b80, 0x4148, true)
+    X(gelu, 0x2b80, 0x40c8, true)
 
 #define HO_POLYNOMIAL_CONSTANT(name, ...) HO_POLYNOMIAL_##name,
 enum { HO_POLYNOMIALS(HO_POLYNOMIAL_CONSTANT) HO_POLYNOMIAL_COUNT };

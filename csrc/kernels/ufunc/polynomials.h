@@ -72,18 +72,55 @@ HO_INLINE vf polynomial_silu(vf x) {
     return polynomial_logistic(x, x, c);
 }
 
-/* The normal distribution's tail is its density times a ratio of cubics. */
+#if !defined(HO_PICKS)
+HO_INLINE vf vf_pick(const float table[32], vu index) {
+    uint32_t indices[HO_LANES];
+    float picked[HO_LANES];
+    vu_store(indices, index);
+    for (int lane = 0; lane < HO_LANES; lane++) {
+        picked[lane] = table[indices[lane] % 32];
+    }
+    return vf_load(picked);
+}
+#endif
+
+/* The normal distribution's tail, by a cubic about each multiple of a quarter. */
 HO_INLINE vf polynomial_gelu(vf x) {
-    static const float c[] = {0x1.2ae266p-7f, 0x1.d55390p-5f, 0x1.ed8a90p-3f, 0x1.62b940p-1f,
-                              0x1.ffd2e8p-1f},
-                       above[] = {-0x1.2a73e0p-18f, 0x1.ddbfc6p-5f, 0x1.1460eap-2f, 0x1.0016dep-1f},
-                       below[] = {0x1.2a7cd2p-3f, 0x1.5da888p-1f, 0x1.566ebep+0f, 1};
-    vf power;
-    const vf size = vf_abs(x), ratio = vf_div(POLYNOMIAL(size, above), POLYNOMIAL(size, below));
-    const vf rest = polynomial_reduce(vf_mul(x, x), -(float)HO_LOG2E / 2, &power);
-    const vf tail = vf_mul(vf_mul(size, power), POLYNOMIAL(rest, c));
+    static const float c[4][32] = {
+        {0x1.0b8a7ep-10f,  0x1.d0e458p-11f,  0x1.51ee5cp-11f,  0x1.4f8556p-12f,  -0x1.5d4e96p-19f,
+         -0x1.09e2b8p-12f, -0x1.a0c7a8p-12f, -0x1.c8f740p-12f, -0x1.9f2b1ep-12f, -0x1.728a40p-12f,
+         -0x1.080054p-12f, -0x1.432ff4p-13f, -0x1.68fe64p-14f, -0x1.8a59e8p-15f, -0x1.b7c288p-16f,
+         -0x1.74df16p-17f, -0x1.6c3202p-18f, -0x1.26b65ep-19f, -0x1.b97330p-21f, -0x1.3864e8p-22f,
+         -0x1.7ebcd6p-24f, -0x1.c0a652p-26f, -0x1.0043ecp-27f, -0x1.343b44p-29f, -0x1.1c9b8ap-31f,
+         -0x1.122cc8p-33f},
+        {0x1.b84c0cp-35f, 0x1.7f6f2cp-9f,  0x1.685514p-8f,  0x1.b30336p-8f,  0x1.f23580p-8f,
+         0x1.ba539ep-8f,  0x1.76e92ap-8f,  0x1.302b52p-8f,  0x1.cea71cp-9f,  0x1.1a5f46p-9f,
+         0x1.683bc4p-10f, 0x1.8e2f90p-11f, 0x1.ba8e14p-12f, 0x1.ad18bcp-13f, 0x1.973ee6p-14f,
+         0x1.61c77ap-15f, 0x1.1c86e0p-16f, 0x1.aa68d8p-18f, 0x1.339188p-19f, 0x1.9fd002p-21f,
+         0x1.fb9e26p-23f, 0x1.24a27ep-24f, 0x1.47a558p-26f, 0x1.4ea46cp-28f, 0x1.42064cp-30f,
+         0x1.361e12p-32f},
+        {-0x1.98655cp-4f,  -0x1.8c0cdap-4f,  -0x1.6800dcp-4f,  -0x1.3455d0p-4f,  -0x1.ef33bap-5f,
+         -0x1.76d8ecp-5f,  -0x1.08a254p-5f,  -0x1.61cf3cp-6f,  -0x1.b9ae64p-7f,  -0x1.03ec90p-7f,
+         -0x1.1ebd1cp-8f,  -0x1.2a124ep-9f,  -0x1.2338f2p-10f, -0x1.09bf8ep-11f, -0x1.c8c372p-13f,
+         -0x1.726b8ep-14f, -0x1.1881b2p-15f, -0x1.8f5bc0p-17f, -0x1.0c18b6p-18f, -0x1.510d8ep-20f,
+         -0x1.8f42e6p-22f, -0x1.ba52eep-24f, -0x1.d230dap-26f, -0x1.c3f900p-28f, -0x1.a2f084p-30f,
+         -0x1.6651dep-32f},
+        {0x1.ffff5ap-2f,  0x1.9aed84p-2f,  0x1.3bf02cp-2f,  0x1.d0260ap-3f,  0x1.44e364p-3f,
+         0x1.b0e8acp-4f,  0x1.11bcbcp-4f,  0x1.4844f0p-5f,  0x1.746ab8p-6f,  0x1.90aeb6p-7f,
+         0x1.96e514p-8f,  0x1.86c02ep-9f,  0x1.61a90ep-10f, 0x1.2e8814p-11f, 0x1.e7a448p-13f,
+         0x1.72a9cep-14f, 0x1.09c730p-15f, 0x1.66cd86p-17f, 0x1.c7921cp-19f, 0x1.108dbcp-20f,
+         0x1.33d5a8p-22f, 0x1.4652a4p-24f, 0x1.4644d8p-26f, 0x1.32488cp-28f, 0x1.0f36e2p-30f,
+         0x1.c2c94ep-33f}};
+    const vf size = vf_abs(x), shifter = vf_set(0x1p23f),
+             shifted = vf_fma(size, vf_set(4), shifter);
+    const vf rest = vf_fma(size, vf_set(4), vf_sub(shifter, shifted));
+    vf tail = vf_pick(c[0], vf_bits(shifted));
+    HO_UNROLL
+    for (int i = 1; i < 4; i++) {
+        tail = vf_fma(tail, rest, vf_pick(c[i], vf_bits(shifted)));
+    }
     /* This maximum keeps the sign of a zero. */
-    return vf_fma(vf_neg(tail), ratio, vf_max(vf_set(-0.0f), x));
+    return vf_fma(vf_neg(size), tail, vf_max(vf_set(-0.0f), x));
 }
 
 /* The sign bit of each half that is not ordinary. */
