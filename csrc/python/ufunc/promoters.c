@@ -3,6 +3,7 @@
 #include "loops/running_totals.h"
 #include "loops/strided.h"
 #include "python/dtype/dtype.h"
+#include "python/ufunc/cumulative.h"
 
 /* Answers with `input` and `output`, either of which may be NULL for no change, wherever the caller
  * has fixed nothing. NumPy takes an answer without a change as a pass. */
@@ -54,6 +55,11 @@ static int promote_uniform(PyObject *ufunc, PyArray_DTypeMeta *const given[],
     if (!type && !given[0]) {
         const ho_reducer *reducer = ho_find_reducer(self->name);
         type = reducer && reducer->widens ? &PyArray_FloatDType : &ho_bfloat16_dtype;
+        if (ho_has_cumulative_loop(ufunc)) {
+            answer(ufunc, given, fixed, chosen, type, type);
+            Py_SETREF(chosen[1], NPY_DT_NewRef(given[1]));
+            return 0;
+        }
     }
     type = type ? NPY_DT_NewRef(type) : common_type(ufunc, given);
     if (!type) {
@@ -130,5 +136,5 @@ int ho_add_promoters(PyObject *ufunc, const char *types) {
             return -1;
         }
     }
-    return 0;
+    return ho_add_cumulative_loop(ufunc);
 }
