@@ -6,12 +6,23 @@
 
 #include "core/base.h"
 
-/* How a format codes infinity and NaN. IEEE 754 gives them the largest exponent. */
-typedef enum { HO_NO_SPECIALS, HO_IEEE_SPECIALS } ho_specials;
+/* How a format codes infinity and NaN. IEEE 754 gives them the largest exponent. The last two kinds
+ * have no infinity, and give NaN the largest magnitude or the code of -0. */
+typedef enum { HO_NO_SPECIALS, HO_IEEE_SPECIALS, HO_NAN_IS_LAST, HO_NAN_IS_MINUS_ZERO } ho_specials;
+
+typedef enum {
+    HO_NEAREST,
+    HO_TOWARD_ZERO,
+    HO_UP,
+    HO_DOWN,
+    HO_STOCHASTIC,
+    HO_NEAREST_AWAY,
+    HO_ODD
+} ho_rounding;
 
 /* X(with, NAME, name, bits, exponent bits, fraction bits, bias, specials, DLPack's type code).
  * `with` is handed through. Kernels compute on the wide formats, and only move or convert the
- * others. */
+ * others. A narrow one takes a byte, and each of its values is a bfloat16; see core/narrow.h. */
 #define HO_WIDE_FORMATS(X, with)                                                                   \
     X(with, BF16, "bfloat16", 16, 8, 7, 127, HO_IEEE_SPECIALS, 4)                                  \
     X(with, F16, "float16", 16, 5, 10, 15, HO_IEEE_SPECIALS, 2)                                    \
@@ -21,23 +32,37 @@ typedef enum { HO_NO_SPECIALS, HO_IEEE_SPECIALS } ho_specials;
     X(with, BOOL, "bool", 8, 0, 0, 0, HO_NO_SPECIALS, 6)                                           \
     X(with, I16, "int16", 16, 0, 0, 0, HO_NO_SPECIALS, 0)                                          \
     X(with, I64, "int64", 64, 0, 0, 0, HO_NO_SPECIALS, 0)
-#define HO_FORMATS(X, with) HO_WIDE_FORMATS(X, with) HO_OTHER_FORMATS(X, with)
+#define HO_NARROW_FORMATS(X, with)                                                                 \
+    X(with, E4M3FN, "float8_e4m3fn", 8, 4, 3, 7, HO_NAN_IS_LAST, 10)                               \
+    X(with, E5M2, "float8_e5m2", 8, 5, 2, 15, HO_IEEE_SPECIALS, 12)                                \
+    X(with, E4M3FNUZ, "float8_e4m3fnuz", 8, 4, 3, 8, HO_NAN_IS_MINUS_ZERO, 11)                     \
+    X(with, E5M2FNUZ, "float8_e5m2fnuz", 8, 5, 2, 16, HO_NAN_IS_MINUS_ZERO, 13)                    \
+    X(with, E8M0FNU, "float8_e8m0fnu", 8, 8, 0, 127, HO_NAN_IS_LAST, 14)                           \
+    X(with, E2M3FN, "float6_e2m3fn", 6, 2, 3, 1, HO_NO_SPECIALS, 15)                               \
+    X(with, E3M2FN, "float6_e3m2fn", 6, 3, 2, 3, HO_NO_SPECIALS, 16)                               \
+    X(with, E2M1FN, "float4_e2m1fn", 4, 2, 1, 1, HO_NO_SPECIALS, 17)
+#define HO_FORMATS(X, with)                                                                        \
+    HO_WIDE_FORMATS(X, with) HO_OTHER_FORMATS(X, with) HO_NARROW_FORMATS(X, with)
 
 #define HO_FORMAT_CONSTANT(with, NAME, ...) HO_##NAME,
 typedef enum { HO_FORMATS(HO_FORMAT_CONSTANT, ) HO_ABSENT } ho_format;
 
-/* Sets of formats, with a bit for each. The wide ones have the lowest numbers. */
+/* Sets of formats, with a bit for each. The wide ones have the lowest numbers. HO_FLOAT_SET is
+ * those and float64. */
 #define HO_FORMAT_BIT(with, NAME, name, bits, exponent, ...) | ((exponent) > 0) << HO_##NAME
 enum {
     HO_WIDE_SET = 0 HO_WIDE_FORMATS(HO_FORMAT_BIT, ),
-    HO_FLOAT_SET = 0 HO_FORMATS(HO_FORMAT_BIT, )
+    HO_FLOAT_SET = HO_WIDE_SET HO_OTHER_FORMATS(HO_FORMAT_BIT, ),
+    HO_NARROW_SET = 0 HO_NARROW_FORMATS(HO_FORMAT_BIT, )
 };
+HO_CONSTEXPR bool ho_is_narrow(ho_format format) { return HO_NARROW_SET >> format & 1; }
 #define HO_FORMAT_ONE(...) +1 // NOLINT(bugprone-macro-parentheses)
 enum { HO_WIDE_COUNT = 0 HO_WIDE_FORMATS(HO_FORMAT_ONE, ) };
 
 /* The last case of a switch that has one for each wide format. */
 #define HO_FORMAT_CASE(with, NAME, ...) case HO_##NAME:
-#define HO_NOT_WIDE HO_OTHER_FORMATS(HO_FORMAT_CASE, ) case HO_ABSENT
+#define HO_NOT_WIDE                                                                                \
+    HO_OTHER_FORMATS(HO_FORMAT_CASE, ) HO_NARROW_FORMATS(HO_FORMAT_CASE, ) case HO_ABSENT
 
 /* The initializer of an array of the functions prefix_BF16, prefix_F16 and so on. */
 #define HO_FORMAT_SUFFIX(prefix, NAME, ...) prefix##_##NAME,
@@ -67,16 +92,28 @@ HO_CONSTEXPR ho_format_info ho_info(ho_format format) {
 /* In bytes; 0 for HO_ABSENT. */
 HO_CONSTEXPR int ho_format_size(ho_format format) { return (ho_info(format).bits + 7) >> 3; }
 
-/* These two are for floating-point formats of up to 32 bits. */
+/* These three are for floating-point formats of up to 32 bits. One with no sign has the bit past
+ * its last for it, and one with no infinity has 0 for that. */
 HO_CONSTEXPR uint32_t ho_sign_bit(ho_format format) {
     return (uint32_t)1 << (ho_info(format).exponent + ho_info(format).fraction);
 }
 HO_CONSTEXPR uint32_t ho_infinity_bits(ho_format format) {
     switch (ho_info(format).specials) {
     case HO_IEEE_SPECIALS: return ho_sign_bit(format) - ((uint32_t)1 << ho_info(format).fraction);
+    case HO_NAN_IS_LAST:
+    case HO_NAN_IS_MINUS_ZERO:
     case HO_NO_SPECIALS: break;
     }
     return 0;
+}
+HO_CONSTEXPR uint32_t ho_largest_bits(ho_format format) {
+    switch (ho_info(format).specials) {
+    case HO_IEEE_SPECIALS: return ho_infinity_bits(format) - 1;
+    case HO_NAN_IS_LAST: return ho_sign_bit(format) - 2;
+    case HO_NAN_IS_MINUS_ZERO:
+    case HO_NO_SPECIALS: break;
+    }
+    return ho_sign_bit(format) - 1;
 }
 
 HO_INLINE uint32_t ho_f32_bits(float value) {
@@ -103,7 +140,7 @@ HO_INLINE double ho_f64_from_bits(uint64_t bits) {
     return value;
 }
 
-/* Truncates to float32 and sets the last bit if anything was lost. Rounding that to a 16-bit
+/* Truncates to float32 and sets the last bit if anything was lost. Rounding that to a narrower
  * format, in any direction, gives what rounding the double itself would. */
 HO_INLINE float ho_f32_round_to_odd(double value) {
     const uint64_t bits = ho_f64_bits(value);

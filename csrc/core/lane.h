@@ -19,7 +19,7 @@ typedef float vf;
 typedef uint32_t vu;
 typedef bool vm;
 
-/* Words. Shift counts are constants from 1 to 31. */
+/* Words. Shift counts are from 1 to 31, and fastest if constant. */
 HO_INLINE vu vu_set(uint32_t value) { return value; }
 HO_INLINE vu vu_iota(void) { return 0; }
 HO_INLINE vu vu_add(vu a, vu b) { return a + b; }
@@ -114,6 +114,15 @@ HO_INLINE vu vu_load_high(const void *from) {
 HO_INLINE void vu_store_high(void *to, vu a) {
     const uint16_t half = (uint16_t)(a >> 16);
     HO_COPY_ELEMENT(uint16_t, to, &half);
+}
+
+/* Memory: HO_LANES consecutive bytes, as words under 256; and those of four vectors in turn. */
+HO_INLINE vu vu_load_bytes(const void *from) { return *(const uint8_t *)from; }
+HO_INLINE void vu_store_bytes(void *to, vu a) { *(uint8_t *)to = (uint8_t)a; }
+HO_INLINE void vu_store_bytes_of_four(void *to, const vu a[4]) {
+    for (int k = 0; k < 4; k++) {
+        vu_store_bytes((char *)to + k, a[k]);
+    }
 }
 
 /* Memory: 2 * HO_LANES consecutive words, as all their low halves and all their high halves. */

@@ -81,6 +81,12 @@ HO_INLINE vf vf_carry_to_f16(vf x, vu increment) {
     return vf_f16_assemble(x, vf_select(away, vf_add(inner, spacing), inner));
 }
 
+/* How many whole spacings of float16 there are in x, in the low bits. */
+HO_INLINE vu vf_f16_units(vf x) {
+    const vf inner = vf_abs(vf_carry_to_f16(x, vu_set(0)));
+    return vf_bits(vf_add(inner, vf_mul(vf_f16_spacing(inner), vf_set(0x1p23f))));
+}
+
 /* Rounds away from zero if the dropped fraction of a unit, plus increment / 2^16, makes a whole
  * one. So 0 truncates, 0xffff rounds away, and a random increment rounds without bias. */
 HO_INLINE vf vf_round_by(ho_format format, vf x, vu increment) {

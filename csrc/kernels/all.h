@@ -2,7 +2,7 @@
  * table of them. The target defines HO_TARGET_TABLE and HO_TARGET_NAME. */
 #include "kernels/table.h"
 
-#include "kernels/cast.h"
+#include "kernels/cast_narrow.h"
 #include "kernels/classify.h"
 #include "kernels/fold.h"
 #include "kernels/gather.h"

@@ -1,4 +1,4 @@
-/* Every conversion between floating-point formats, for ndarray.astype, halfops.cast and the other
+/* Conversions among the wide formats and float64, for ndarray.astype, halfops.cast and the other
  * functions' own needs. Operand 0 of the block is the output and operand 1 the input. */
 #ifndef HALFOPS_KERNELS_CAST_H
 #define HALFOPS_KERNELS_CAST_H
@@ -32,7 +32,7 @@ HO_INLINE void cast_store(ho_cast cast, char *to, vf x) {
     float narrow[HO_LANES];
     vf_store(narrow, x);
     for (int lane = 0; lane < HO_LANES; lane++) {
-        ho_store_f64_as(HO_F64, to + lane * sizeof(double), narrow[lane]);
+        ho_store_f64_as(HO_F64, to + lane * sizeof(double), ho_finish_f64(cast, narrow[lane]));
     }
 }
 
@@ -212,8 +212,8 @@ HO_INLINE unsigned cast_f64_to_halves(ho_cast cast, ho_block block) {
     return flags | cast_range(cast, block, i, block.count);
 }
 
-/* The casts that get code of their own unless they flush or their indices are permuted: X(from, to,
- * rounding, loop). */
+/* The casts that get code of their own unless they flush, saturate or their indices are permuted:
+ * X(from, to, rounding, loop). */
 #define COMMON_CASTS(X)                                                                            \
     X(BF16, F32, NEAREST, cast_bf16_to_f32)                                                        \
     X(F32, BF16, NEAREST, cast_f32_to_bf16)                                                        \
@@ -234,7 +234,7 @@ HO_INLINE unsigned cast_f64_to_halves(ho_cast cast, ho_block block) {
         const bool reports = cast->reports && HO_##MODE == HO_NEAREST;                             \
         ho_block in_order = *block;                                                                \
         in_order.indices = NULL;                                                                   \
-        return loop((ho_cast){HO_##FROM, HO_##TO, HO_##MODE, false, reports, cast->key},           \
+        return loop((ho_cast){HO_##FROM, HO_##TO, HO_##MODE, false, reports, cast->key, false},    \
                     in_order);                                                                     \
     }
 COMMON_CASTS(CAST_KERNEL)
@@ -248,8 +248,8 @@ HO_COLD unsigned cast_uncommon(const ho_cast *cast, const ho_block *block) {
         return cast_##FROM##_##TO##_##MODE(cast, block);                                           \
     }
 
-static unsigned cast_block(const ho_cast *cast, const ho_block *block) {
-    if (!cast->flush && !block->indices) {
+static unsigned cast_wide(const ho_cast *cast, const ho_block *block) {
+    if (!cast->flush && !cast->saturate && !block->indices) {
         COMMON_CASTS(CAST_IF_COMMON)
     }
     if (cast->from != HO_F64 || cast->to != HO_F64) {
@@ -258,7 +258,7 @@ static unsigned cast_block(const ho_cast *cast, const ho_block *block) {
     for (int64_t i = 0; i < block->count; i++) {
         double x;
         memcpy(&x, block->data[1] + i * sizeof x, sizeof x);
-        ho_store_f64_as(HO_F64, block->data[0] + i * sizeof x, ho_flush_f64(*cast, x));
+        ho_store_f64_as(HO_F64, block->data[0] + i * sizeof x, ho_finish_f64(*cast, x));
     }
     return 0;
 }

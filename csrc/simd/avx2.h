@@ -98,6 +98,20 @@ HO_INLINE void vu_store_high(void *to, vu a) {
     _mm_storeu_si128((__m128i *)to, _mm256_castsi256_si128(_mm256_permute4x64_epi64(packed, 0x08)));
 }
 
+HO_INLINE vu vu_load_bytes(const void *from) {
+    return _mm256_cvtepu8_epi32(_mm_loadl_epi64((const __m128i *)from));
+}
+HO_INLINE void vu_store_bytes(void *to, vu a) {
+    const __m128i halves =
+        _mm_packus_epi32(_mm256_castsi256_si128(a), _mm256_extracti128_si256(a, 1));
+    _mm_storel_epi64((__m128i *)to, _mm_packus_epi16(halves, halves));
+}
+HO_INLINE void vu_store_bytes_of_four(void *to, const vu a[4]) {
+    const vu bytes =
+        _mm256_packus_epi16(_mm256_packus_epi32(a[0], a[1]), _mm256_packus_epi32(a[2], a[3]));
+    vu_store(to, _mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)));
+}
+
 HO_INLINE void vh_load_split(const void *from, vu *low, vu *high) {
     const __m128i *quarters = (const __m128i *)from;
     const vu gather = _mm256_setr_epi32(0x05040100, 0x0d0c0908, 0x07060302, 0x0f0e0b0a, 0x05040100,

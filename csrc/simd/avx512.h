@@ -108,6 +108,19 @@ HO_INLINE void vu_store_high(void *to, vu a) {
     _mm256_storeu_si256((__m256i *)to, _mm512_castsi512_si256(packed));
 }
 
+HO_INLINE vu vu_load_bytes(const void *from) {
+    return _mm512_cvtepu8_epi32(_mm_loadu_si128((const __m128i *)from));
+}
+HO_INLINE void vu_store_bytes(void *to, vu a) {
+    _mm_storeu_si128((__m128i *)to, _mm512_cvtepi32_epi8(a));
+}
+HO_INLINE void vu_store_bytes_of_four(void *to, const vu a[4]) {
+    const vu order = _mm512_set_epi32(15, 11, 7, 3, 14, 10, 6, 2, 13, 9, 5, 1, 12, 8, 4, 0);
+    const vu bytes =
+        _mm512_packus_epi16(_mm512_packus_epi32(a[0], a[1]), _mm512_packus_epi32(a[2], a[3]));
+    vu_store(to, _mm512_permutexvar_epi32(order, bytes));
+}
+
 HO_INLINE void vh_load_split(const void *from, vu *low, vu *high) {
     const vu first = vu_load(from), second = vu_load((const char *)from + sizeof(vu));
     *low = _mm512_permutex2var_epi16(first, every_other_half(0), second);

@@ -104,6 +104,22 @@ HO_INLINE void vu_store_high(void *to, vu a) {
     vst1_u8(to, vreinterpret_u8_u16(vshrn_n_u32(a, 16)));
 }
 
+HO_INLINE vu vu_load_bytes(const void *from) {
+    uint32_t bytes;
+    memcpy(&bytes, from, sizeof bytes);
+    return vmovl_u16(vget_low_u16(vmovl_u8(vreinterpret_u8_u32(vdup_n_u32(bytes)))));
+}
+HO_INLINE uint8x8_t neon_low_bytes(vu a, vu b) {
+    return vmovn_u16(vuzp1q_u16(neon_halves(a), neon_halves(b)));
+}
+HO_INLINE void vu_store_bytes(void *to, vu a) {
+    const uint32_t bytes = vget_lane_u32(vreinterpret_u32_u8(neon_low_bytes(a, a)), 0);
+    memcpy(to, &bytes, sizeof bytes);
+}
+HO_INLINE void vu_store_bytes_of_four(void *to, const vu a[4]) {
+    vst1q_u8(to, vcombine_u8(neon_low_bytes(a[0], a[1]), neon_low_bytes(a[2], a[3])));
+}
+
 HO_INLINE void vh_load_split(const void *from, vu *low, vu *high) {
     const uint16x8_t first = neon_halves(vu_load(from));
     const uint16x8_t second = neon_halves(vu_load((const char *)from + sizeof(vu)));

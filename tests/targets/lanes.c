@@ -51,6 +51,14 @@ HO_INLINE vu split(const void *from, bool upper) {
     return upper ? high : low;
 }
 
+HO_INLINE void store_four(char *to, const char *from) {
+    vu words[4];
+    for (int k = 0; k < 4; k++) {
+        words[k] = vu_load_bytes(from + (size_t)k * HO_LANES);
+    }
+    vu_store_bytes_of_four(to, words);
+}
+
 /* A vocabulary without streaming stores is compared by a plain one. */
 HO_INLINE vu streamed(vu a) {
     vu stored;
@@ -132,6 +140,9 @@ void report_lanes(void) {
 
     EXACT(streamed(a));
     EXACT(vu_load_high((char *)cs + 1 + 2 * i));
+    EXACT(vu_load_bytes((char *)cs + 1 + i));
+    STORES(HO_I64, vu_store_bytes((char *)results + 1 + i, vu_shr(a, 24)));
+    STORES(HO_I64, store_four((char *)results + 4 * i, (char *)as + 4 * i));
     EXACT(split((char *)cs + 8 * i, false));
     EXACT(split((char *)cs + 8 * i, true));
     FLOATS(vf_load_f16((char *)(cs + WORDS) + 2 * (i + WORDS / 2)));

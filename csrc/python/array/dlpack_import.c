@@ -6,7 +6,7 @@
 static PyObject *exchange_name, *dlpack_name, *device_name;
 
 static void describe_dtype(ho_operand *operand, const ho_dl_tensor *tensor) {
-    for (int format = 0; format < HO_ABSENT; format++) {
+    for (int format = 0; format < HO_E4M3FN; format++) {
         if (tensor->lanes == 1 && tensor->code == ho_info((ho_format)format).dlpack_code &&
             tensor->bits == ho_info((ho_format)format).bits) {
             operand->array.format = (ho_format)format;

@@ -36,7 +36,7 @@ typedef struct {
 } ho_operand;
 
 /* Sets of formats, as bits. */
-enum { HO_INPUTS = HO_WIDE_SET, HO_FLOATS = HO_FLOAT_SET, HO_ANY_FORMAT = (1 << HO_ABSENT) - 1 };
+enum { HO_INPUTS = HO_WIDE_SET, HO_FLOATS = HO_FLOAT_SET, HO_ANY_FORMAT = (1 << HO_E4M3FN) - 1 };
 
 /* Functions that return an int return 0, or -1 with an exception set. */
 

@@ -10,7 +10,7 @@ static ho_format torch_format(PyObject *dtype) {
     const char *text = string ? PyUnicode_AsUTF8(string) : NULL,
                *dot = text ? strchr(text, '.') : NULL;
     ho_format found = HO_ABSENT;
-    for (int format = 0; dot && format < HO_ABSENT; format++) {
+    for (int format = 0; dot && format < HO_E4M3FN; format++) {
         found = strcmp(dot + 1, ho_format_name((ho_format)format)) ? found : (ho_format)format;
     }
     Py_XDECREF(string);
