@@ -8,6 +8,7 @@ import operator
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from halfops import _core
@@ -35,7 +36,7 @@ class Algorithm:
     # Whether a gradient of zero leaves a weight and its state alone, without weight decay.
     takes_sparse_gradients: bool = False
 
-    @property
+    @cached_property
     def option_names(self) -> tuple[str, ...]:
         return self.torch_options + OWN_OPTIONS
 
@@ -43,7 +44,7 @@ class Algorithm:
         """Return this algorithm's options as plain Python values."""
         return {name: checks[name](name, options[name]) for name in self.option_names}
 
-    @property
+    @cached_property
     def array_names(self) -> tuple[str, ...]:
         """Every array that a state has under some options."""
         return (*self.moments, *self.optional_moments, "remainder")
@@ -56,8 +57,10 @@ class Algorithm:
             raise TypeError(
                 f"{label()} has dtype {param_dtype}; it must be bfloat16, float16 or float32"
             )
-        optional = (name for name, flag in self.optional_moments.items() if options[flag])
-        dtypes = dict.fromkeys((*self.moments, *optional), str(options["state_dtype"]))
+        dtypes = dict.fromkeys(self.moments, str(options["state_dtype"]))
+        for name, flag in self.optional_moments.items():
+            if options[flag]:
+                dtypes[name] = options["state_dtype"]
         if options["rounding"] == "remainder" and param_dtype != "float32":
             if param_dtype == "float16":
                 raise TypeError(
@@ -125,7 +128,7 @@ def initial_value(options: Options, array_name: str) -> float:
     return float(options["initial_accumulator_value"]) if array_name == "sum" else 0
 
 
-def derive_stream(seed: int, *, position: int = 0, rank: int = 0, shard: int = 0) -> int:
+def derive_stream(seed: int, position: int, rank: int = 0, shard: int = 0) -> int:
     """Return a stream that differs for each position under 2**24 and rank and shard under 2**20."""
     return (seed + (position + (rank << 24) + (shard << 44)) * _STREAM_STRIDE) % 2**64
 

@@ -38,15 +38,17 @@ def check_version(label: str, value: Any, newest: int) -> None:
         )
 
 
-def check_stored_array(
-    label: str, array: Any, shape: Sequence[int], allowed: Sequence[str]
-) -> None:
-    """Refuse a stored array that has not this shape and one of these dtypes."""
+def check_stored_shape(label: str, array: Any, shape: Sequence[int]) -> None:
     if tuple(array.shape) != tuple(shape):
         raise ValueError(
             f"{label} has shape {tuple(array.shape)}; it must have the shape of its parameter, "
             f"{tuple(shape)}"
         )
+
+
+def check_stored_array(label: str, array: Any, shape: Sequence[int], dtypes: Sequence[str]) -> None:
+    """Refuse a stored array unless it has this shape and one of these dtypes."""
+    check_stored_shape(label, array, shape)
     found = dtype_name(getattr(array.dtype, "name", array.dtype))
-    if found not in allowed:
-        raise TypeError(f"{label} has dtype {found}; it must be {' or '.join(allowed)}")
+    if found not in dtypes:
+        raise TypeError(f"{label} has dtype {found}; it must be {' or '.join(dtypes)}")

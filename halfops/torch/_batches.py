@@ -63,10 +63,10 @@ def batches_of(
         if type(grad) is not Tensor and _shards.is_dtensor(param):
             sharding = _shards.Sharding.of(param)
             grad = _shards.local_gradient(param, grad)
-        place = param.device, sharding
         # Neighbours are nearly always in one place, and comparing is cheaper than hashing.
+        place = param.is_cpu or param.device, sharding
         if place != last_place:
-            batch = batches.setdefault(place, Batch(options, *place))
+            batch = batches.setdefault(place, Batch(options, param.device, sharding))
             last_place = place
         batch.params.append(param)
         batch.grads.append(grad)

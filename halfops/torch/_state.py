@@ -48,13 +48,11 @@ def fitted(
     new = {"step": step}
     for name, dtype in array_dtypes(algorithm, options, param, label).items():
         old = state.get(name)
-        if old is None or (
-            # The model can be moved or resized between Adagrad's constructor and its first step.
-            (old.device, old.shape) != (param.device, param.shape) and not step
-        ):
-            new[name] = torch.full_like(
-                param, _algorithms.initial_value(options, name), dtype=dtype
-            )
+        # The model can be moved or resized between Adagrad's constructor and its first step.
+        if old is None or ((old.device, old.shape) != (param.device, param.shape) and not step):
+            value = _algorithms.initial_value(options, name)
+            new[name] = torch.full_like(param, value, dtype=dtype)
         else:
+            _stored.check_stored_shape(f"the {name} of {label()}", old, param.shape)
             new[name] = old.to(param.device, dtype)
     return new | {name: state[name] for name in state if name not in new and name not in dropped}

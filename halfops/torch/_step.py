@@ -2,9 +2,10 @@
 
 import operator
 from collections import Counter
+from dataclasses import dataclass
 from functools import partial
 from itertools import repeat
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,7 +18,8 @@ from halfops.torch import _shards, _state
 from halfops.torch._batches import Batch, Labels
 
 
-class _Columns(NamedTuple):
+@dataclass
+class _Columns:
     """What a kernel is given for each parameter, and that parameter's position."""
 
     params: list[Any]
@@ -26,8 +28,15 @@ class _Columns(NamedTuple):
     steps: list[int]
     positions: list[int]
 
-    def part(self, which: slice) -> "_Columns":
-        return _Columns(*(column[which] for column in self))  # type: ignore[arg-type]
+    def halves(self) -> tuple["_Columns", "_Columns"]:
+        """A parameter that is in both is a step further in the second."""
+        middle = len(self.params) // 2
+        first = _Columns(*(column[:middle] for column in vars(self).values()))
+        second = _Columns(*(column[middle:] for column in vars(self).values()))
+        taken = Counter(id(state["step"]) for state in first.states)
+        for i, state in enumerate(second.states):
+            second.steps[i] += taken.get(id(state["step"]), 0)
+        return first, second
 
 
 class Step:
@@ -41,40 +50,39 @@ class Step:
         self._actions: list[Action] = []
 
     def add(self, batch: Batch, grad_scale: float) -> None:
-        """The kernel's own checks are the cheapest way to learn that a batch needs more care."""
+        """The kernel's own checks are the cheapest way to learn that a state does not fit."""
         if batch.rows is None and (states := self._likely_states(batch)):
             try:
-                self._actions += self._prepare(batch, states, grad_scale, careful=False)
+                self._actions += self._prepare(batch, states, grad_scale)
                 return
             except (TypeError, ValueError):
                 pass
         states = [*map(partial(self._fitted_state, batch), batch.params, batch.positions)]
-        self._actions += self._prepare(batch, states, grad_scale, careful=True)
+        self._actions += self._prepare(batch, states, grad_scale)
 
     def take(self, *others: Action) -> None:
-        # A parameter keeps its dict, since the user may hold it.
-        dicts = {param: self._states.get(param, {}) for param in self._new_states}
-        installing = (
-            _actions.for_each(dict.clear, dicts.values()),
-            _actions.for_each(dict.update, dicts.values(), self._new_states.values()),
-            partial(self._states.update, dicts),
-        )
+        actions = [*self._actions, *others]
+        if self._new_states:
+            # A parameter keeps its dict, since the user may hold it.
+            dicts = {param: self._states.get(param, {}) for param in self._new_states}
+            actions[:0] = (
+                _actions.for_each(dict.clear, dicts.values()),
+                _actions.for_each(dict.update, dicts.values(), self._new_states.values()),
+                partial(self._states.update, dicts),
+            )
         # A subclass or a mode, such as that of set_default_device, would bring in Python code.
         with torch._C.DisableTorchFunction():
-            _actions.perform([*(installing if dicts else ()), *self._actions, *others])
+            _actions.perform(actions)
 
     def _likely_states(self, batch: Batch) -> list[State] | None:
         """Return the states, unless one is unfit in a way that the kernel would not see."""
         moment = self._algorithm.moments[0]
         moment_dtype = getattr(torch, batch.options["state_dtype"])
-        keys_by_dtype: dict[torch.dtype, set[str]] = {}
-        states = []
+        states, last_dtype = [], None
         for position, param in zip(batch.positions, batch.params, strict=True):
-            keys = keys_by_dtype.get(param.dtype)
-            if keys is None:
-                label = partial(self._labels, position)
-                arrays = _state.array_dtypes(self._algorithm, batch.options, param, label)
-                keys = keys_by_dtype[param.dtype] = {"step", *arrays}
+            if param.dtype is not last_dtype:
+                last_dtype, label = param.dtype, partial(self._labels, position)
+                keys = {"step", *_state.array_dtypes(self._algorithm, batch.options, param, label)}
             state = self._states.get(param)
             if not state or state.keys() != keys or state[moment].dtype is not moment_dtype:
                 return None
@@ -90,9 +98,7 @@ class Step:
             self._new_states[param] = new
         return self._new_states[param]
 
-    def _prepare(
-        self, batch: Batch, states: list[State], grad_scale: float, careful: bool
-    ) -> list[Action]:
+    def _prepare(self, batch: Batch, states: list[State], grad_scale: float) -> list[Action]:
         steps, count = _core.prepare_counts(tuple([state["step"] for state in states]))
         params = batch.params
         before: list[Action] = []
@@ -103,19 +109,15 @@ class Step:
             params = [param.to_local() for param in params]
             states = [_shards.local_state(state) for state in states]
         if batch.rows is not None:
+            # The kernel sees only copies, so it cannot refuse what could not be written back.
+            with _algorithms.Relabelled(self._labels, batch.positions):
+                _core.describe_parameters(tuple(params))
             whole = {"param": params[0]} | {
                 name: states[0][name] for name in self._algorithm.array_names if name in states[0]
             }
             rows, read, write = _stage_rows(whole, batch.rows, batch.grads[0].shape)
             params, states, before, after = [rows["param"]], [rows], [read], [write, *after]
         columns = _Columns(params, batch.grads, states, steps, batch.positions)
-        if not careful:
-            return [*before, self._kernel(batch, columns, grad_scale), *after]
-        # A parameter that is listed twice takes two steps.
-        seen: Counter[int] = Counter()
-        for i, key in enumerate(map(id, batch.params)):
-            steps[i] += seen[key]
-            seen[key] += 1
         return [*before, *self._kernels(batch, columns, grad_scale), *after]
 
     def _kernels(self, batch: Batch, columns: _Columns, grad_scale: float) -> list[Action]:
@@ -126,22 +128,20 @@ class Step:
         except ValueError:
             if len(columns.params) == 1:
                 raise
-        middle = len(columns.params) // 2
-        halves = columns.part(slice(middle)), columns.part(slice(middle, None))
+        halves = columns.halves()
         return [action for half in halves for action in self._kernels(batch, half, grad_scale)]
 
     def _kernel(self, batch: Batch, columns: _Columns, grad_scale: float) -> Action:
-        params, grads, states, steps, positions = columns
-        stream = partial(_algorithms.derive_stream, batch.options["seed"], rank=self._rank)
-        if batch.sharding is not None:
-            stream = partial(stream, rank=0, shard=batch.sharding.own_shard())
+        seed, positions = batch.options["seed"], columns.positions
+        rank, shard = (self._rank, 0) if batch.sharding is None else (0, batch.sharding.own_shard())
         # Given one stream, the kernel derives those of the positions that follow.
-        streams: int | list[int] = stream(position=positions[0])
+        streams: int | list[int] = _algorithms.derive_stream(seed, positions[0], rank, shard)
         if positions[-1] - positions[0] >= len(positions):
-            streams = [stream(position=position) for position in positions]
+            streams = [_algorithms.derive_stream(seed, each, rank, shard) for each in positions]
+        arrays = columns.params, columns.grads, columns.states
         with _algorithms.Relabelled(self._labels, positions):
             return self._algorithm.prepare(
-                batch.options, params, grads, states, steps, streams, grad_scale
+                batch.options, *arrays, columns.steps, streams, grad_scale
             )
 
 

@@ -144,11 +144,13 @@ def test_tied_parameters(torch, kind, sparse, order):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_a_parameter_that_is_listed_twice(torch, kind):
+def test_a_parameter_that_is_listed_several_times(torch, kind):
     def program(module):
         run = TorchRun(kind, random_arrays(0, np.float32, SHAPES))
         with pytest.warns(UserWarning, match="duplicate parameters"):
-            run.optimizer = getattr(module, kind)([*run.params, run.params[0]], lr=0.1)
+            run.optimizer = getattr(module, kind)(
+                [*run.params, run.params[0], run.params[0]], lr=0.1
+            )
         run.train(range(2), np.float32).load(run.save())
         return run.train([2], np.float32).params, run.optimizer.state_dict()["state"]
 
@@ -212,6 +214,14 @@ def test_a_schedule_that_ends_under_zero(torch):
         return run.train([5], np.float32).params
 
     assert_same_as_torch(torch, program)
+
+
+@pytest.mark.heavy
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_compiled_step(torch):
+    compiled, plain = (TorchRun("AdamW", random_arrays(0, BF16, SHAPES)) for _ in range(2))
+    compiled.optimizer.step = torch.compile(compiled.optimizer.step, backend="eager")
+    assert_same_bits(compiled.train(range(2)).arrays(), plain.train(range(2)).arrays())
 
 
 def test_gradients_accumulate_in_float32(torch):

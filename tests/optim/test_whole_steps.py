@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import halfops
+from halfops import _core
 from oracles import peer
 from training_runs import (
     BF16,
@@ -99,21 +100,26 @@ def with_gradients(count):
     return params
 
 
+@pytest.mark.heavy
 # Python reports and drops an exception that is raised while it finalizes a generator.
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 @pytest.mark.parametrize(("kind", "earlier_steps"), [("Adam", 0), ("Adam", 1), ("Adagrad", 1)])
 def test_an_interrupted_step_on_groups_of_tensors(kind, earlier_steps):
     torch = peer("torch")
 
+    class Subclass(torch.Tensor):
+        """Brings Python code into every function of torch's."""
+
     def prepare():
         first, second, tied = with_gradients(3)
         if kind == "Adagrad":
-            first.grad, tied.data = first.grad.to_sparse(1), second.data
+            first = first.detach().as_subclass(Subclass)
+            first.grad, tied.data = second.grad.to_sparse(1), second.data
         groups = [{"params": [first]}, {"params": [second, tied]}]
         optimizer = getattr(halfops.torch, kind)(groups, **OPTIONS)
         for _ in range(earlier_steps):
             optimizer.step()
-        first.grad *= 2
+        second.grad *= 2
         return optimizer.step, describer(optimizer)
 
     with torch.enable_grad():
@@ -186,6 +192,37 @@ def test_a_refusal_in_the_last_group_changes_nothing(kind, earlier_steps, spoil,
     with pytest.raises(error, match=message):
         optimizer.step()
     assert describe() == before
+
+
+def resized(torch, param, group):
+    param.data = torch.ones(4, 2, dtype=param.dtype)
+    param.grad = torch.ones_like(param)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [(broadcast, "has elements that overlap"), (resized, "sum of .* has shape")],
+)
+def test_a_refusal_of_sparse_rows_changes_nothing(spoil, message):
+    params = with_gradients(2)
+    optimizer = halfops.torch.Adagrad(params)
+    optimizer.step()
+    spoil(peer("torch"), params[1], None)
+    params[1].grad = params[1].grad.to_sparse(1)
+    describe = describer(optimizer)
+    before = describe()
+    with pytest.raises(ValueError, match=message):
+        optimizer.step()
+    assert describe() == before
+
+
+def test_a_gpu_that_cannot_be_used_is_refused_while_preparing():
+    param, grad, total = ([np.ones(2, BF16)] for _ in range(3))
+    arguments = "adagrad", (0.5, 0, 0, 0), param, grad, (total,), None, 1, 0, True, 1.0
+    _core.prepare_step(*arguments, "cpu")
+    with pytest.raises(RuntimeError, match=r"CUDA|cuda"):
+        _core.prepare_step(*arguments, "cuda:99")
+    assert param[0].tolist() == [1, 1]
 
 
 @pytest.mark.parametrize("function", [halfops.adam_step, halfops.adagrad_step])
