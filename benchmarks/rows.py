@@ -266,7 +266,6 @@ BLEND: Calls = {
 }
 ISINF = ufunc("isinf") | {TORCH: lambda x, out: torch.isinf(x)}
 SORT = on_numpy(np.sort) | {TORCH: lambda x: torch.sort(x)}
-PRODUCT = on_numpy(np.matmul) | {TORCH: lambda a, b: a @ b, JAX: lambda a, b: a @ b}
 LOGADDEXP_TARGETS = times({TORCH: 3, ML_DTYPES: 20})
 POSITIVE = Operand(fill="positive")
 
@@ -314,30 +313,6 @@ MAIN = [
     adam("one tensor", lambda n: [(n,)], "float32"),
     adam("144 tensors", transformer, "bfloat16"),
     adam("144 tensors", transformer, "float32"),
-    Row(
-        "matrix @ vector",
-        (MATRIX, Operand(lambda n: square(n)[1:])),
-        PRODUCT,
-        times({NUMPY: 1.7}, FROM_MEMORY),
-        traffic=2,
-        uses_blas=True,
-    ),
-    Row(
-        "matrix @ matrix",
-        (MATRIX, MATRIX),
-        only(PRODUCT, OURS, ML_DTYPES, NUMPY, JAX),  # PyTorch takes seconds on AVX2.
-        times({NUMPY: 0.85}, ANY_SIZE),
-        size=1 << 20,
-        uses_blas=True,
-    ),
-    Row(
-        "np.dot",
-        (MATRIX, MATRIX),
-        on_numpy(np.dot),
-        times({ML_DTYPES: 10}, ANY_SIZE),
-        size=1 << 20,
-        uses_blas=True,
-    ),
     beside_eigen("tanh", np.tanh, eigen.tanh),
     beside_eigen("expit", EXPIT[OURS], eigen.logistic),
     order_statistic("histogram", 256),

@@ -20,7 +20,7 @@ from typing import Any
 
 import report
 
-SUITES = ["main", "minor", "cliffs", "small", "sizes", "growth", "costs"]
+SUITES = ["main", "products", "minor", "cliffs", "small", "sizes", "growth", "costs"]
 THREAD_VARIABLES = ["HALFOPS", "OMP", "OPENBLAS", "MKL"]
 
 
@@ -41,7 +41,12 @@ def positive(text: str) -> int:
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("--suites", nargs="+", choices=SUITES, default=["main", "minor", "small", "costs"])
+    add(
+        "--suites",
+        nargs="+",
+        choices=SUITES,
+        default=["main", "products", "minor", "small", "costs"],
+    )
     add("--rows", default="", help="only the rows whose names match this regular expression")
     add("--sizes", nargs="+", type=positive, help="such as 8 2^20; each suite has its own")
     add("--threads", nargs="+", type=positive, default=sorted({1, len(usable_cores())}))

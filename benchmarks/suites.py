@@ -6,6 +6,7 @@ from typing import NamedTuple
 from cliffs import CLIFFS
 from libraries import OURS
 from minor import MINOR
+from products import HEADLINE, PRODUCTS
 from rows import MAIN, SMALL, Row, only
 
 
@@ -32,7 +33,8 @@ SWEPT = without_targets(
     "Adam, bfloat16 moments, one tensor",
 )
 SUITES = {
-    "main": Suite(MAIN),
+    "main": Suite(MAIN + HEADLINE),
+    "products": Suite(PRODUCTS),
     "minor": Suite(MINOR, (1 << 18,)),
     "cliffs": Suite(CLIFFS),
     "small": Suite(SMALL),

@@ -8,6 +8,7 @@ from halfops._core import bfloat16
 from halfops._elementwise import cast, isfinite, isinf, isnan, logaddexp, logaddexp2, weighted_sum
 from halfops._exchange import asarray, to_dlpack
 from halfops._order_statistics import histogram, quantile
+from halfops._products import matmul
 from halfops._reductions import argmax, argmin, logsumexp, max, mean, min, norm, std, sum, var
 from halfops._rows import log_softmax, softmax
 from halfops._runtime import get_num_threads, set_num_threads, show_config
@@ -34,6 +35,7 @@ __all__ = [
     "logaddexp",
     "logaddexp2",
     "logsumexp",
+    "matmul",
     "max",
     "mean",
     "min",

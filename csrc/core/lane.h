@@ -86,6 +86,8 @@ HO_INLINE uint32_t vm_bits(vm a) { return a; }
 HO_INLINE vu vu_move_down(vu a, int distance) { return distance ? 0 : a; }
 HO_INLINE uint32_t vu_first(vu a) { return a; }
 HO_INLINE bool vu_any(vu a) { return a != 0; }
+/* Exchanges lane j of vector i with lane i of vector j. */
+HO_INLINE void vu_transpose(vu square[HO_LANES]) { (void)square; }
 
 /* Memory: HO_LANES consecutive words. */
 HO_INLINE vu vu_load(const void *from) {
@@ -99,6 +101,17 @@ HO_INLINE void vf_store(void *to, vf a) { vu_store(to, vf_bits(a)); }
 
 /* A vocabulary that defines HO_PICKS also has vf_pick, which gives each lane the entry of a table
  * of 32 floats that its low five bits name. */
+
+/* Memory: the first `bytes` of them, an even number. The load gives zeros for the rest. */
+HO_INLINE vu vu_load_part(const void *from, int64_t bytes) {
+    return bytes == 4 ? vu_load(from) : bytes ? ho_load_half(from) : 0;
+}
+HO_INLINE void vu_store_part(void *to, vu a, int64_t bytes) { memcpy(to, &a, (size_t)bytes); }
+
+/* A vocabulary that defines HO_PAIR_DOT also has vh_load_zipped(low, high), which makes words of
+ * HO_LANES consecutive 16-bit values from each, and vf_dot_pairs(a, b, sum). That is vf_fma of the
+ * high halves as bfloat16 and then of the low ones, but with every subnormal input and result taken
+ * for zero. It may run only where ho_cpu_has_fast_pair_dot. */
 
 /* A vocabulary that defines HO_STREAMING_STORES also has vu_store_streaming(to, a), an aligned
  * store that does not fetch the line into the cache, and ho_end_streaming(), which orders such

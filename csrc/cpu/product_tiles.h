@@ -2,7 +2,7 @@
 #ifndef HALFOPS_CPU_PRODUCT_TILES_H
 #define HALFOPS_CPU_PRODUCT_TILES_H
 
-#include "cpu/product.h"
+#include "cpu/product_matrices.h"
 
 /* A C-contiguous stack of matrices, which stands for their transposes if `transposed`. */
 typedef struct {
@@ -12,18 +12,15 @@ typedef struct {
 } ho_float_matrices;
 
 typedef struct {
-    /* Called once, for all the memory that the tiles use. The context owns it. NULL on failure. */
-    float *(*allocate)(void *context, int64_t count);
+    /* Called once, for all the memory that the tiles use. NULL on failure. */
+    float *(*allocate)(int64_t count, void **owner);
+    void (*release)(void *owner);
     /* out = a @ b, where a stack of one `b` broadcasts. False on failure. */
-    bool (*multiply)(void *context, ho_float_matrices a, ho_float_matrices b,
-                     ho_float_matrices out);
-    void *context;
+    bool (*multiply)(void *owner, ho_float_matrices a, ho_float_matrices b, ho_float_matrices out);
 } ho_blas;
 
-/* Whether it pays to widen the operands and use a float32 BLAS. */
-bool ho_product_suits_blas(const ho_product *p);
-
-/* Adds to *notes. False if a callback failed. */
-bool ho_product_by_tiles(const ho_product *p, const ho_blas *blas, ho_product_notes *notes);
+/* No size is zero. If `multiply` fails, the product counts as interrupted. */
+ho_product_notes ho_product_by_tiles(const ho_product *p, const ho_blas *blas,
+                                     bool (*interrupted)(void));
 
 #endif

@@ -11,6 +11,7 @@
 #include "kernels/ufunc/pairs.h"
 #include "kernels/ufunc/polynomials.h"
 #include "kernels/weighted_sum.h"
+#include "kernels/product_strips.h"
 #include "kernels/products.h"
 #include "kernels/rows.h"
 #include "kernels/step.h"
@@ -37,7 +38,13 @@ const ho_kernels HO_TARGET_TABLE = {
     .polynomials = {HO_POLYNOMIALS(POLYNOMIAL_ENTRY)},
     .look_up = look_up,
     .any_extreme = any_extreme,
-    .dot_rows = dot_rows,
-    .add_rows = add_rows,
     .add_to_totals = add_to_totals,
+    .by_bf16 = {dot_rows_BF16_BF16, add_rows_BF16_BF16},
+    .by_f32 = {HO_WIDE_FORMATS(VECTOR_TABLE_ROW, F32)},
+    .packed = {HO_LANES,
+               PANEL_WIDTH,
+               CAN_PAIR,
+               {pack_along, pack_across, pack_turned},
+               multiply_strip,
+               round_plain},
 };

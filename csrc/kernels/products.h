@@ -1,4 +1,4 @@
-/* The two loops of a bfloat16 matrix-vector product. Every target adds in the same order. */
+/* The two loops of a matrix-vector product. Every target adds in the same order. */
 #ifndef HALFOPS_KERNELS_PRODUCTS_H
 #define HALFOPS_KERNELS_PRODUCTS_H
 
@@ -14,11 +14,33 @@ enum {
     PRODUCT_ROWS = 4
 };
 
-HO_INLINE void dot_step(vf sums[DOT_VECTORS], const char *row, const char *vector) {
+/* The formats of the matrix and of the vector, which is bfloat16 only if both are. */
+typedef struct {
+    ho_format matrix, vector;
+} product_form;
+
+HO_INLINE const char *element_at(ho_format format, const char *x, int64_t i) {
+    return x + i * ho_format_size(format);
+}
+
+HO_INLINE float element_of(ho_format format, const char *x, int64_t i) {
+    return ho_load_as_f32(format, element_at(format, x, i));
+}
+
+HO_INLINE void dot_step(product_form form, vf sums[DOT_VECTORS], const char *row,
+                        const char *vector) {
     HO_UNROLL
-    for (int v = 0; v < DOT_VECTORS; v++) {
-        const vu a = vu_load(row + v * sizeof(vu)), b = vu_load(vector + v * sizeof(vu));
-        sums[v] = vf_fma(pair_odd(a), pair_odd(b), vf_fma(pair_even(a), pair_even(b), sums[v]));
+    for (int64_t v = 0; v < DOT_VECTORS; v++) {
+        if (form.vector == HO_BF16) {
+            const vu a = vu_load(row + v * sizeof(vu)), b = vu_load(vector + v * sizeof(vu));
+            sums[v] = vf_fma(pair_odd(a), pair_odd(b), vf_fma(pair_even(a), pair_even(b), sums[v]));
+            continue;
+        }
+        HO_UNROLL
+        for (int64_t i = v * HO_LANES; i < DOT_STEP; i += DOT_SUMS) {
+            sums[v] = vf_fma(vf_load_as(form.matrix, element_at(form.matrix, row, i)),
+                             vf_load(element_at(HO_F32, vector, i)), sums[v]);
+        }
     }
 }
 
@@ -37,8 +59,8 @@ HO_INLINE float dot_total(vf sums[DOT_VECTORS]) {
 }
 
 /* The rows, and their totals, are `apart` from each other. */
-HO_INLINE void dot_block(int rows, int64_t apart, const char *matrix, int64_t stride,
-                         const char *vector, int64_t length, double *totals) {
+HO_INLINE void dot_block(product_form form, int rows, int64_t apart, const char *matrix,
+                         int64_t stride, const char *vector, int64_t length, double *totals) {
     stride *= apart;
     vf sums[PRODUCT_ROWS][DOT_VECTORS];
     HO_UNROLL
@@ -49,7 +71,8 @@ HO_INLINE void dot_block(int rows, int64_t apart, const char *matrix, int64_t st
     for (; k + DOT_STEP <= length; k += DOT_STEP) {
         HO_UNROLL
         for (int r = 0; r < rows; r++) {
-            dot_step(sums[r], matrix + r * stride + 2 * k, vector + 2 * k);
+            dot_step(form, sums[r], element_at(form.matrix, matrix + r * stride, k),
+                     element_at(form.vector, vector, k));
         }
     }
     HO_UNROLL
@@ -57,68 +80,83 @@ HO_INLINE void dot_block(int rows, int64_t apart, const char *matrix, int64_t st
         totals[r * apart] += dot_total(sums[r]);
     }
     for (; k < length; k++) {
-        const double weight = ho_bf16_to_f32(((const uint16_t *)vector)[k]);
+        const double weight = element_of(form.vector, vector, k);
         HO_UNROLL
         for (int r = 0; r < rows; r++) {
-            totals[r * apart] +=
-                weight * ho_bf16_to_f32(((const uint16_t *)(matrix + r * stride))[k]);
+            totals[r * apart] += weight * element_of(form.matrix, matrix + r * stride, k);
         }
     }
 }
 
-HO_INLINE void dot_some_rows(int rows, int64_t apart, const char *matrix, int64_t stride,
-                             const char *vector, int64_t length, double *totals) {
+HO_INLINE void dot_some_rows(product_form form, int rows, int64_t apart, const char *matrix,
+                             int64_t stride, const char *vector, int64_t length, double *totals) {
     for (int64_t k = 0; k < length; k += HO_DEPTH_BLOCK) {
-        dot_block(rows, apart, matrix + 2 * k, stride, vector + 2 * k,
-                  ho_min(HO_DEPTH_BLOCK, length - k), totals);
+        dot_block(form, rows, apart, element_at(form.matrix, matrix, k), stride,
+                  element_at(form.vector, vector, k), ho_min(HO_DEPTH_BLOCK, length - k), totals);
     }
 }
 
-static void dot_rows(const char *matrix, int64_t stride, int64_t rows, const char *vector,
-                     int64_t length, double *totals) {
+HO_INLINE void dot_rows(product_form form, const char *matrix, int64_t stride, int64_t rows,
+                        const char *vector, int64_t length, double *totals) {
     /* Each stream runs through consecutive rows, so the processor's prefetcher keeps up with it. */
     const int64_t apart = rows / PRODUCT_ROWS;
     for (int64_t r = 0; r < apart; r++) {
-        dot_some_rows(PRODUCT_ROWS, apart, matrix + r * stride, stride, vector, length, totals + r);
+        dot_some_rows(form, PRODUCT_ROWS, apart, matrix + r * stride, stride, vector, length,
+                      totals + r);
     }
     for (int64_t r = apart * PRODUCT_ROWS; r < rows; r++) {
-        dot_some_rows(1, 1, matrix + r * stride, stride, vector, length, totals + r);
+        dot_some_rows(form, 1, 1, matrix + r * stride, stride, vector, length, totals + r);
     }
 }
 
-HO_INLINE void add_some_rows(int rows, const char *matrix, int64_t stride, const char *weights,
-                             int64_t length, float *sums) {
+HO_INLINE void add_some_rows(product_form form, int rows, const char *matrix, int64_t stride,
+                             const char *weights, int64_t length, float *sums) {
     float scale[2 * PRODUCT_ROWS];
     HO_UNROLL
     for (int r = 0; r < rows; r++) {
-        scale[r] = ho_bf16_to_f32(((const uint16_t *)weights)[r]);
+        scale[r] = element_of(form.vector, weights, r);
     }
     int64_t i = 0;
     for (; i + HO_LANES <= length; i += HO_LANES) {
         vf sum = vf_load(sums + i);
         HO_UNROLL
         for (int r = 0; r < rows; r++) {
-            sum = vf_fma(vf_load_as(HO_BF16, matrix + r * stride + 2 * i), vf_set(scale[r]), sum);
+            const char *from = element_at(form.matrix, matrix + r * stride, i);
+            sum = vf_fma(vf_load_as(form.matrix, from), vf_set(scale[r]), sum);
         }
         vf_store(sums + i, sum);
     }
     for (; i < length; i++) {
         for (int r = 0; r < rows; r++) {
-            const uint16_t element = ((const uint16_t *)(matrix + r * stride))[i];
-            sums[i] = fmaf(ho_bf16_to_f32(element), scale[r], sums[i]);
+            sums[i] = fmaf(element_of(form.matrix, matrix + r * stride, i), scale[r], sums[i]);
         }
     }
 }
 
-static void add_rows(const char *matrix, int64_t stride, int64_t rows, const char *weights,
-                     int64_t length, float *sums) {
+HO_INLINE void add_rows(product_form form, const char *matrix, int64_t stride, int64_t rows,
+                        const char *weights, int64_t length, float *sums) {
     int64_t r = 0;
     for (; r + 2 * PRODUCT_ROWS <= rows; r += 2 * PRODUCT_ROWS) {
-        add_some_rows(2 * PRODUCT_ROWS, matrix + r * stride, stride, weights + 2 * r, length, sums);
+        add_some_rows(form, 2 * PRODUCT_ROWS, matrix + r * stride, stride,
+                      element_at(form.vector, weights, r), length, sums);
     }
     for (; r < rows; r++) {
-        add_some_rows(1, matrix + r * stride, stride, weights + 2 * r, length, sums);
+        add_some_rows(form, 1, matrix + r * stride, stride, element_at(form.vector, weights, r),
+                      length, sums);
     }
 }
+
+#define VECTOR_KERNEL(loop, VECTOR, MATRIX, Sum)                                                   \
+    static void loop##_##MATRIX##_##VECTOR(const char *matrix, int64_t stride, int64_t rows,       \
+                                           const char *vector, int64_t length, Sum sums[]) {       \
+        loop((product_form){HO_##MATRIX, HO_##VECTOR}, matrix, stride, rows, vector, length,       \
+             sums);                                                                                \
+    }
+#define VECTOR_KERNELS(VECTOR, MATRIX, ...)                                                        \
+    VECTOR_KERNEL(dot_rows, VECTOR, MATRIX, double) VECTOR_KERNEL(add_rows, VECTOR, MATRIX, float)
+VECTOR_KERNELS(BF16, BF16, )
+HO_WIDE_FORMATS(VECTOR_KERNELS, F32)
+#define VECTOR_TABLE_ROW(VECTOR, MATRIX, ...)                                                      \
+    {dot_rows_##MATRIX##_##VECTOR, add_rows_##MATRIX##_##VECTOR},
 
 #endif

@@ -6,14 +6,12 @@
 #include "core/classes.h"
 #include "core/step.h"
 #include "kernels/block.h"
+#include "kernels/product_blocks.h"
 #include "kernels/ufunc/pair_list.h"
 #include "kernels/ufunc/polynomial_list.h"
 
 /* Contiguous arrays of any alignment. An output may be the same memory as an input. */
 typedef void (*ho_binary_kernel)(const void *a, const void *b, void *out, int64_t count);
-
-/* In a product, a float32 sum takes at most this many terms, and then goes into a float64 one. */
-enum { HO_DEPTH_BLOCK = 4096 };
 
 typedef struct {
     const char *name;
@@ -49,15 +47,13 @@ typedef struct {
     /* Whether a bfloat16 y[i] is not finite, or has a magnitude whose bits are at most `tiny`.
      * Unless x is NULL, it counts only where x[i] is finite and not zero. */
     bool (*any_extreme)(const uint16_t *y, const uint16_t *x, int64_t count, int tiny);
-    /* On aligned bfloat16 rows of `length`, `stride` bytes apart. The first adds each row's product
-     * with the vector to its total; the second adds each row, times its weight, to the sums. */
-    void (*dot_rows)(const char *matrix, int64_t stride, int64_t rows, const char *vector,
-                     int64_t length, double *totals);
-    void (*add_rows)(const char *matrix, int64_t stride, int64_t rows, const char *weights,
-                     int64_t length, float *sums);
     /* Adds x to the totals and rounds them. A total that did not round to what was there restarts
      * from that. Returns where it stopped: at a partial vector, or one that is not finite. */
     int64_t (*add_to_totals)(float *totals, char *rounded, const char *x, int64_t count);
+
+    /* Products of bfloat16 with bfloat16, and of rows of each wide format with float32. */
+    ho_vector_kernels by_bf16, by_f32[HO_WIDE_COUNT];
+    ho_packed_kernels packed;
 } ho_kernels;
 
 #endif

@@ -35,5 +35,7 @@ int ho_init_weighted_sum(PyObject *module);
 int ho_init_count(PyObject *module);
 int ho_init_steps(PyObject *module);
 int ho_init_optimizers(PyObject *module);
+int ho_init_blas(PyObject *module);
+int ho_init_products(PyObject *module);
 
 #endif

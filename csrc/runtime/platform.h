@@ -46,6 +46,8 @@ bool ho_cpu_has_avx2(void);
 bool ho_cpu_has_avx512(void);
 /* Which of AMD's Zen 3 and Zen 4 this is, or 0 for any other processor. */
 int ho_cpu_zen_generation(void);
+/* Whether the processor has a bfloat16 dot product that beats two fused multiply-adds. */
+bool ho_cpu_has_fast_pair_dot(void);
 /* Tells the processor that the thread is waiting in a loop. */
 void ho_cpu_relax(void);
 

@@ -3,6 +3,7 @@
 
 #if defined(__x86_64__)
 #include <cpuid.h>
+#include <stdatomic.h>
 #include <xmmintrin.h>
 
 /* The registers that the operating system saves, as bits of XCR0. */
@@ -37,6 +38,23 @@ int ho_cpu_zen_generation(void) {
     return __get_cpuid_count(7, 0, &a, &b, &c, &d) && (b & bit_AVX512F) ? 4 : 3;
 }
 
+/* AVX512_BF16 doubles the rate on AMD's cores. On Intel's it has not been shown to win. */
+static bool has_amd_bf16(void) {
+    enum { AVX512_BF16 = 1 << 5 };
+    unsigned a, b, c, d;
+    return ho_cpu_has_avx512() && __get_cpuid(0, &a, &b, &c, &d) && b == signature_AMD_ebx &&
+           __get_cpuid_count(7, 1, &a, &b, &c, &d) && a & AVX512_BF16;
+}
+
+/* In a virtual machine CPUID takes microseconds. */
+bool ho_cpu_has_fast_pair_dot(void) {
+    static atomic_int known = -1;
+    if (atomic_load(&known) < 0) {
+        atomic_store(&known, has_amd_bf16());
+    }
+    return atomic_load(&known);
+}
+
 void ho_cpu_relax(void) { _mm_pause(); }
 
 /* Writing MXCSR stalls the pipeline, so it is written only when it has to change. */
@@ -59,6 +77,8 @@ void ho_fp_leave(ho_fp_state saved) {
 #elif defined(__aarch64__)
 
 int ho_cpu_zen_generation(void) { return 0; }
+
+bool ho_cpu_has_fast_pair_dot(void) { return false; }
 
 void ho_cpu_relax(void) { __asm__ volatile("yield"); }
 

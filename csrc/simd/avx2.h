@@ -76,11 +76,32 @@ HO_INLINE vu vu_move_down(vu a, int distance) {
 }
 HO_INLINE bool vu_any(vu a) { return !_mm256_testz_si256(a, a); }
 HO_INLINE uint32_t vu_first(vu a) { return (uint32_t)_mm_cvtsi128_si32(_mm256_castsi256_si128(a)); }
+HO_INLINE void vu_transpose(vu square[HO_LANES]) {
+    vu twos[HO_LANES], fours[HO_LANES];
+    HO_UNROLL
+    for (int i = 0; i < HO_LANES; i += 2) {
+        twos[i] = _mm256_unpacklo_epi32(square[i], square[i + 1]);
+        twos[i + 1] = _mm256_unpackhi_epi32(square[i], square[i + 1]);
+    }
+    HO_UNROLL
+    for (int i = 0; i < HO_LANES; i += 2) {
+        const int first = i / 4 * 4 + i / 2 % 2;
+        fours[i] = _mm256_unpacklo_epi64(twos[first], twos[first + 2]);
+        fours[i + 1] = _mm256_unpackhi_epi64(twos[first], twos[first + 2]);
+    }
+    HO_UNROLL
+    for (int i = 0; i < 4; i++) {
+        square[i] = _mm256_permute2x128_si256(fours[i], fours[i + 4], 0x20);
+        square[i + 4] = _mm256_permute2x128_si256(fours[i], fours[i + 4], 0x31);
+    }
+}
 
 HO_INLINE vu vu_load(const void *from) { return _mm256_loadu_si256((const __m256i *)from); }
 HO_INLINE void vu_store(void *to, vu a) { _mm256_storeu_si256((__m256i *)to, a); }
 HO_INLINE vf vf_load(const void *from) { return _mm256_loadu_ps((const float *)from); }
 HO_INLINE void vf_store(void *to, vf a) { _mm256_storeu_ps((float *)to, a); }
+
+#include "simd/parts.h"
 
 #define HO_STREAMING_STORES
 HO_INLINE void vu_store_streaming(void *to, vu a) { _mm256_stream_si256((__m256i *)to, a); }

@@ -78,6 +78,24 @@ HO_INLINE vu vu_move_down(vu a, int distance) {
 }
 HO_INLINE bool vu_any(vu a) { return _mm512_test_epi32_mask(a, a) != 0; }
 HO_INLINE uint32_t vu_first(vu a) { return (uint32_t)_mm_cvtsi128_si32(_mm512_castsi512_si128(a)); }
+/* Each round shuffles the first half of the vectors perfectly with the second. */
+HO_INLINE void vu_transpose(vu square[HO_LANES]) {
+    const vu low = _mm512_set_epi32(23, 7, 22, 6, 21, 5, 20, 4, 19, 3, 18, 2, 17, 1, 16, 0);
+    const vu high = vu_add(low, vu_set(8));
+    HO_UNROLL
+    for (int round = 0; round < 4; round++) {
+        vu next[HO_LANES];
+        HO_UNROLL
+        for (int i = 0; i < HO_LANES; i++) {
+            next[i] =
+                _mm512_permutex2var_epi32(square[i / 2], i % 2 ? high : low, square[i / 2 + 8]);
+        }
+        HO_UNROLL
+        for (int i = 0; i < HO_LANES; i++) {
+            square[i] = next[i];
+        }
+    }
+}
 
 HO_INLINE vu vu_load(const void *from) { return _mm512_loadu_si512(from); }
 HO_INLINE void vu_store(void *to, vu a) { _mm512_storeu_si512(to, a); }
@@ -87,6 +105,30 @@ HO_INLINE void vf_store(void *to, vf a) { _mm512_storeu_ps(to, a); }
 #define HO_PICKS
 HO_INLINE vf vf_pick(const float table[32], vu index) {
     return _mm512_permutex2var_ps(vf_load(table), index, vf_load(table + 16));
+}
+
+HO_INLINE __mmask32 first_halves(int64_t bytes) { return (__mmask32)((1ull << (bytes >> 1)) - 1); }
+HO_INLINE vu vu_load_part(const void *from, int64_t bytes) {
+    return _mm512_maskz_loadu_epi16(first_halves(bytes), from);
+}
+HO_INLINE void vu_store_part(void *to, vu a, int64_t bytes) {
+    _mm512_mask_storeu_epi16(to, first_halves(bytes), a);
+}
+
+#define HO_PAIR_DOT
+HO_INLINE vu vh_load_zipped(const void *low, const void *high) {
+    const vu order = vu_add(vu_mul(vu_iota(), vu_set(0x10001)), vu_set(32 << 16));
+    return _mm512_permutex2var_epi16(
+        _mm512_castsi256_si512(_mm256_loadu_si256((const __m256i *)low)), order,
+        _mm512_castsi256_si512(_mm256_loadu_si256((const __m256i *)high)));
+}
+/* In assembly, so that the target is compiled without AVX512_BF16 and runs where that is absent. */
+#if !defined(HO_VDPBF16PS)
+#define HO_VDPBF16PS(sum, a, b) __asm__("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b))
+#endif
+HO_INLINE vf vf_dot_pairs(vu a, vu b, vf sum) {
+    HO_VDPBF16PS(sum, a, b);
+    return sum;
 }
 
 #define HO_STREAMING_STORES

@@ -90,12 +90,22 @@ HO_INLINE vu vu_move_down(vu a, int distance) {
 }
 HO_INLINE bool vu_any(vu a) { return vmaxvq_u32(a) != 0; }
 HO_INLINE uint32_t vu_first(vu a) { return vgetq_lane_u32(a, 0); }
+HO_INLINE void vu_transpose(vu square[HO_LANES]) {
+    const uint32x4x2_t even = vzipq_u32(square[0], square[2]),
+                       odd = vzipq_u32(square[1], square[3]);
+    square[0] = vzip1q_u32(even.val[0], odd.val[0]);
+    square[1] = vzip2q_u32(even.val[0], odd.val[0]);
+    square[2] = vzip1q_u32(even.val[1], odd.val[1]);
+    square[3] = vzip2q_u32(even.val[1], odd.val[1]);
+}
 
 /* Memory is read and written as bytes, which need no alignment and may alias anything. */
 HO_INLINE vu vu_load(const void *from) { return vreinterpretq_u32_u8(vld1q_u8(from)); }
 HO_INLINE void vu_store(void *to, vu a) { vst1q_u8(to, vreinterpretq_u8_u32(a)); }
 HO_INLINE vf vf_load(const void *from) { return vf_from_bits(vu_load(from)); }
 HO_INLINE void vf_store(void *to, vf a) { vu_store(to, vf_bits(a)); }
+
+#include "simd/parts.h"
 
 HO_INLINE vu vu_load_high(const void *from) {
     return vshll_n_u16(vreinterpret_u16_u8(vld1_u8(from)), 16);

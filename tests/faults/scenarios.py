@@ -75,6 +75,8 @@ def allocating_calls():
         call(halfops.sum, x),
         call(halfops.softmax, x, where=x > 0),
         call(np.add.reduce, x[:60_000].reshape(3, -1), 0, BFLOAT16),
+        call(np.matmul, x[:4096].reshape(8, 512), x.reshape(512, -1)),
+        call(halfops.matmul, x[:4096].reshape(8, 512), x.reshape(512, -1)),
         call(np.sort, x),
         call(np.sort, x[:1000], kind="stable"),
         call(np.argsort, x[:1000]),
@@ -185,6 +187,10 @@ def ctrl_c():
     assert_is_interrupted(halfops.logaddexp, rows[: 1 << 14], 0.5)
     assert_is_interrupted(halfops.weighted_sum, [rows[: 1 << 8]] * 1000, [1] * 1000)
     assert_is_interrupted(halfops.softmax, rows[: 1 << 14])
+    assert_is_interrupted(halfops.matmul, rows, row)
+    assert_is_interrupted(halfops.matmul, rows[: 1 << 12], rows[: 1 << 12].T)
+    stacks = np.broadcast_to(row[:4096].reshape(2, 1, 2048), (1 << 22, 2, 1, 2048))
+    assert_is_interrupted(halfops.matmul, stacks, row[:2048])
     assert_is_interrupted(halfops.softmax, np.broadcast_to(row[0], 1 << 30))
 
     # A call that writes to the caller's arrays finishes first.
@@ -207,6 +213,7 @@ def nothing_leaks():
         lambda: halfops.softmax(exported, where=x > 0),
         lambda: halfops.logaddexp(x, 0.5, out=param),
         lambda: halfops.cast(x, FLOAT32),
+        lambda: (halfops.matmul(x, view), x @ wide),
         lambda: halfops.weighted_sum(many, [0.5] * 12),
         lambda: halfops.adagrad_step([param], [x], [state], step=1),
         lambda: (halfops.asarray(halfops.to_dlpack(x)), exported.__dlpack__()),
@@ -229,6 +236,7 @@ def nothing_leaks():
         lambda: halfops.bfloat16("junk"),
         lambda: scalar + None,
         lambda: x @ square,
+        lambda: halfops.matmul(x, square),
     ]
 
     def run(rounds):

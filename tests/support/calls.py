@@ -130,6 +130,14 @@ def cast_calls(length, scale=1.0):
         yield call(np.copyto, other, x)
 
 
+def _transposed_times(a, b):
+    return halfops.matmul(a.T, b)
+
+
+def _times_transposed(a, b):
+    return halfops.matmul(a, b.T)
+
+
 def product_calls(length, scale=1.0):
     x = _sample(length, BFLOAT16, scale)
     yield call(np.dot, x, x)
@@ -144,6 +152,14 @@ def product_calls(length, scale=1.0):
         yield call(np.matmul, short, wide, out=x)
         yield call(np.matmul, wide, tall, out=square)
         yield call(np.matmul, square, wide, out=wide)
+    # Each way in which an operand of each format is read: as a vector, and packed along and across.
+    for dtype, side in itertools.product(DTYPES, (1, 9) if length < 5000 else (1,)):
+        wide, tall = _sample((side, length), dtype, scale), _sample((length, 19), BFLOAT16)
+        yield call(halfops.matmul, wide, tall, out=np.zeros((side, 19), dtype))
+        yield call(_transposed_times, tall, wide.T.copy())
+        many = _sample((19, length), dtype, scale)
+        yield call(_times_transposed, wide, many)
+        yield call(halfops.matmul, tall[:1], many, out=np.zeros((1, length), dtype))
 
 
 def order_calls(length, scale=1.0):

@@ -16,6 +16,7 @@ wide = np.arange(4096, dtype=np.float32).reshape(64, 64) % 3
 x = wide.astype(halfops.bfloat16)
 assert np.array_equal(x * x + x, wide * wide + wide)
 assert np.array_equal(x @ x[0], wide @ wide[0])
+assert np.array_equal(halfops.matmul(x, x.T, dtype=np.float32), wide @ wide.T)
 assert np.array_equal(halfops.sum(x, axis=0), wide.sum(axis=0))
 assert np.array_equal(halfops.cast(x, np.float16), wide)
 assert np.allclose(np.exp(x).astype(np.float32), np.exp(wide), rtol=2**-8)

@@ -280,16 +280,55 @@ static void try_weighted_sum(int format, int carries) {
     KERNEL(weighted_sum)(terms, count, so_far, format, array(format, length), length);
 }
 
-static void try_products(int dots, int unused) {
-    (void)unused;
+/* One past the wide formats stands for bfloat16 with bfloat16. */
+static void try_products(int dots, int which) {
+    const ho_format format = which < HO_WIDE_COUNT ? (ho_format)which : HO_BF16;
     const int length = any_length() % 300, rows = (int)draw_below(20), pitch = length + 3;
-    const char *matrix = aligned_array(HO_BF16, rows * pitch, 2);
-    const char *vector = aligned_array(HO_BF16, dots ? length : rows, 2);
+    const int stride = pitch * ho_format_size(format);
+    const char *matrix = array(format, rows * pitch);
+    const char *vector = array(which < HO_WIDE_COUNT ? HO_F32 : HO_BF16, dots ? length : rows);
     void *out = dots ? aligned_array(HO_F64, rows, 8) : aligned_array(HO_F32, length, 4);
     if (dots) {
-        KERNEL(dot_rows)(matrix, 2 * pitch, rows, vector, length, out);
+        (which < HO_WIDE_COUNT ? KERNEL(by_f32[which].dot_rows) : KERNEL(by_bf16.dot_rows))(
+            matrix, stride, rows, vector, length, out);
     } else {
-        KERNEL(add_rows)(matrix, 2 * pitch, rows, vector, length, out);
+        (which < HO_WIDE_COUNT ? KERNEL(by_f32[which].add_rows) : KERNEL(by_bf16.add_rows))(
+            matrix, stride, rows, vector, length, out);
+    }
+}
+
+/* The layouts depend on the target, so only the product is digested. A target that can pair
+ * bfloat16 does so, and must still give the bits of the others. */
+static void try_packed(int format, int turned) {
+    enum { MOST = 80, PITCH = 4 * MOST, PANEL_PITCH = 64 * PITCH };
+    static char strip[HO_STRIP_ROWS * PITCH], panels[MOST / 4 * PANEL_PITCH];
+    static float sums[HO_STRIP_ROWS][MOST];
+    const int rows = 1 + (int)draw_below(HO_STRIP_ROWS), size = ho_format_size(format);
+    const int depth = 1 + any_length() % MOST, columns = 1 + (int)draw_below(MOST);
+    mark_as_run(&cpu->packed.lanes);
+    mark_as_run(&cpu->packed.panel_width);
+    const bool paired = KERNEL(packed.pairs) && format == HO_BF16;
+    const char *a = array(format, rows * depth), *b = array(format, depth * columns);
+    ho_strip_product product = {.a = strip, .panels = panels, .row_pitch = PITCH, .word_pitch = 4,
+                                .panel_pitch = PANEL_PITCH, .sums = sums[0], .sums_pitch = MOST,
+                                .rows = rows, .columns = columns,
+                                .words = (depth + 1) / 2 * (paired ? 1 : 2), .paired = paired};
+    product.a_tininess = KERNEL(packed.pack[HO_PACK_ALONG])(
+        &(ho_lines){a, depth * size, rows, depth, format, paired}, strip, PITCH);
+    const int length = turned ? depth : columns;
+    product.panel_tininess = KERNEL(packed.pack[turned ? HO_PACK_TURNED : HO_PACK_ACROSS])(
+        &(ho_lines){b, length * size, turned ? columns : depth, length, format, paired}, panels,
+        PANEL_PITCH);
+    KERNEL(packed.multiply)(&product);
+    product.adds = true;
+    cpu->packed.multiply(&product);
+    for (int row = 0; row < rows; row++) {
+        digest_array(sums[row], HO_F32, columns);
+    }
+    char *out = array(format, rows * columns);
+    const ho_lines lines = {(char *)sums, PITCH, rows, columns, HO_F32, false};
+    if (!KERNEL(packed.round_plain)(&lines, format, out, columns * size)) {
+        memset(out, 0, (size_t)(rows * columns * size));
     }
 }
 
@@ -339,7 +378,8 @@ static const struct {
     {"polynomial", try_polynomial, 0, HO_POLYNOMIAL_COUNT, 1},
     {"weighted_sum", try_weighted_sum, 0, HO_F64 + 1, 2},
     {"look_up", try_look_up, 0, 2, 1},
-    {"products", try_products, 0, 2, 1},
+    {"products", try_products, 0, 2, HO_WIDE_COUNT + 1},
+    {"packed", try_packed, 0, HO_WIDE_COUNT, 2},
     {"totals", try_totals, 0, 2, 1},
 };
 

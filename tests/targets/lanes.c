@@ -59,6 +59,25 @@ HO_INLINE void store_four(char *to, const char *from) {
     vu_store_bytes_of_four(to, words);
 }
 
+/* Zero where vu_transpose, vu_load_part and vu_store_part keep their promises. */
+static uint32_t mismoved(const uint32_t *words) {
+    vu square[HO_LANES];
+    uint32_t moved[HO_LANES][HO_LANES], wrong = 0;
+    memcpy(square, words, sizeof square);
+    vu_transpose(square);
+    memcpy(moved, square, sizeof moved);
+    for (int i = 0; i < HO_LANES * HO_LANES; i++) {
+        wrong |= moved[i % HO_LANES][i / HO_LANES] != words[i];
+    }
+    const size_t bytes = words[0] % (2 * HO_LANES + 1) * 2;
+    uint32_t wanted[HO_LANES] = {0}, loaded[HO_LANES], stored[HO_LANES] = {0};
+    memcpy(wanted, words, bytes);
+    vu_store(loaded, vu_load_part(words, (int64_t)bytes));
+    vu_store_part(stored, vu_load(words), (int64_t)bytes);
+    return wrong | (memcmp(loaded, wanted, sizeof wanted) != 0) |
+           (memcmp(stored, wanted, sizeof wanted) != 0);
+}
+
 /* A vocabulary without streaming stores is compared by a plain one. */
 HO_INLINE vu streamed(vu a) {
     vu stored;
@@ -137,6 +156,7 @@ void report_lanes(void) {
     MASK(vm_or(vf_lt(x, y), vf_lt(x, z)));
     STORES(HO_I64, store_bits(results + i, vm_bits(vf_lt(x, y))));
     STORES(HO_I64, results[i] = misplaced(as + i));
+    STORES(HO_I64, results[i] = mismoved(cs + i));
 
     EXACT(streamed(a));
     EXACT(vu_load_high((char *)cs + 1 + 2 * i));

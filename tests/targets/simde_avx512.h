@@ -1,6 +1,8 @@
 /* Included before a file that uses simd/avx512.h, this turns its intrinsics into AVX2 code. */
 #define SIMDE_ENABLE_NATIVE_ALIASES
+#include <math.h>
 #include <simde/x86/avx512.h>
+#include <string.h>
 
 /* Those that SIMDe 0.7 lacks, each as the same instruction on two halves. */
 static inline __m256i low_half(__m512i a) { return _mm512_castsi512_si256(a); }
@@ -34,3 +36,41 @@ static inline __m512i from_halves(__m256i low, __m256i high) {
 #define _mm512_stream_si512(to, a)                                                                 \
     (_mm256_stream_si256((__m256i *)(to), low_half(a)),                                            \
      _mm256_stream_si256((__m256i *)(to) + 1, high_half(a)))
+
+#undef _mm512_maskz_loadu_epi16
+static inline __m512i _mm512_maskz_loadu_epi16(uint32_t mask, const void *from) {
+    uint16_t halves[32] = {0};
+    for (int i = 0; i < 32; i++) {
+        memcpy(halves + i, (const char *)from + 2 * i, mask >> i & 1 ? 2 : 0);
+    }
+    return _mm512_loadu_si512(halves);
+}
+
+#undef _mm512_mask_storeu_epi16
+static inline void _mm512_mask_storeu_epi16(void *to, uint32_t mask, __m512i a) {
+    uint16_t halves[32];
+    _mm512_storeu_si512(halves, a);
+    for (int i = 0; i < 32; i++) {
+        memcpy((char *)to + 2 * i, halves + i, mask >> i & 1 ? 2 : 0);
+    }
+}
+
+/* VDPBF16PS: the high halves and then the low ones, with subnormal inputs and results as zeros. */
+static inline float flushed(float x) { return fabsf(x) < 0x1p-126f ? copysignf(0, x) : x; }
+static __attribute__((noinline, unused)) __m512 dot_pairs(__m512 sum, __m512i a, __m512i b) {
+    float sums[16];
+    uint32_t words[2][16];
+    _mm512_storeu_ps(sums, sum);
+    _mm512_storeu_si512(words[0], a);
+    _mm512_storeu_si512(words[1], b);
+    for (int i = 0; i < 32; i++) {
+        float factors[2];
+        for (int k = 0; k < 2; k++) {
+            const uint32_t bits = i % 2 ? words[k][i / 2] << 16 : words[k][i / 2] & 0xffff0000;
+            memcpy(factors + k, &bits, sizeof bits);
+        }
+        sums[i / 2] = flushed(fmaf(flushed(factors[0]), flushed(factors[1]), flushed(sums[i / 2])));
+    }
+    return _mm512_loadu_ps(sums);
+}
+#define HO_VDPBF16PS(sum, a, b) ((sum) = dot_pairs(sum, a, b))

@@ -107,11 +107,47 @@ def test_in_place(size):
     assert_same_values(a, bf16_round(exact) + 0.0)
 
 
-@pytest.mark.parametrize(("n", "m"), [(2, 2), (40, 1), (40, 40)])
-def test_errors(n, m):
+MIXES = [
+    (bfloat16, bfloat16),
+    (bfloat16, np.float32),
+    (np.float32, bfloat16),
+    (bfloat16, np.float16),
+    (np.float16, bfloat16),
+]
+
+
+@pytest.mark.parametrize(("first", "second"), MIXES)
+def test_float32_results(cpu_target, first, second):
+    a, b = integers((3, 37, 70)).astype(first), integers((70, 41), 1).astype(second)
+    options = {"dtype": np.float32} if first == second else {}
+    for ufunc, x, y in [
+        (np.matmul, a, b),
+        (np.matmul, a[..., :3], b[:3, :2]),
+        (np.matvec, a, b[:, 0]),
+        (np.vecmat, a[0, 0], b),
+        (np.vecdot, a, b[:, 0]),
+    ]:
+        result = ufunc(x, y, **options)
+        assert result.dtype == np.float32
+        assert_same_values(result, ufunc(as_float64(x), as_float64(y)) + 0.0)
+
+
+def test_only_dtype_asks_for_float32():
+    a, b = np.array([[256, 1]], bfloat16), np.ones((2, 1), bfloat16)
+    assert np.matmul(a, b, dtype=np.float32) == 257
+    assert np.matmul(a, b, out=np.zeros((1, 1), np.float32)) == 256
+    assert np.matmul(a, b.astype(np.float32), dtype=bfloat16).dtype == bfloat16
+    assert np.matmul(a, b, dtype=np.float64).dtype == np.float64
+    assert (a @ b.astype(np.int8)).dtype == bfloat16
+    assert (a @ b.astype(np.int16)).dtype == np.float32
+
+
+@pytest.mark.parametrize(("n", "m"), [(1, 1), (2, 2), (40, 1), (40, 40), (400, 400)])
+@pytest.mark.parametrize("dtype", [bfloat16, np.float32])
+def test_errors(cpu_target, n, m, dtype):
     def product(a, b):
         with np.errstate(all="raise"):
-            return np.full((n, 40), a, bfloat16) @ np.full((40, m), b, bfloat16)
+            return np.full((n, 40), a, dtype) @ np.full((40, m), b, bfloat16)
 
     for a, b, error in [
         (1e30, 1e30, "overflow"),
@@ -122,13 +158,15 @@ def test_errors(n, m):
             product(a, b)
     assert np.isnan(product(np.nan, 1)).all()
     assert np.isinf(product(2, np.inf)).all()
+    assert (product(2.0**-65, 2.0**-65) == 40 * 2.0**-130).all()
 
 
 def test_a_matrix_vector_product_makes_no_wide_copy():
     a, v = integers((1000, 1000)), integers(1000)
+    wide = v.astype(np.float32)
     tracemalloc.start()
     try:
-        _ = a @ v, v @ a
+        _ = a @ v, v @ a, a @ wide, wide @ a, np.matmul(a, v, dtype=np.float32)
         assert tracemalloc.get_traced_memory()[1] < a.nbytes / 10
     finally:
         tracemalloc.stop()

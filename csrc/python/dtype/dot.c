@@ -4,7 +4,7 @@
  * as a vector-matrix product, whose results are then handed out one by one. */
 #include "python/dtype/dot.h"
 
-#include "cpu/product.h"
+#include "cpu/product_direct.h"
 #include "python/dtype/dtype.h"
 #include "python/dtype/element.h"
 #include "python/fp_flags.h"
@@ -31,10 +31,14 @@ static bool calls_are_announced;
 
 void ho_forget_dot_operands(void) { current.next_out = NULL; }
 
+static ho_matrices elements(char *data, int64_t row_stride, int64_t column_stride) {
+    return (ho_matrices){data, 0, row_stride, column_stride, HO_BF16, false};
+}
+
 static void multiply(ho_matrices row, ho_matrices columns, int64_t depth, int64_t count,
                      void *out) {
-    const ho_product product = {1, 1, depth, count, row, columns, {out, 0, 0, 2}};
-    const ho_product_notes notes = ho_product_run(&product);
+    const ho_product product = {1, 1, depth, count, row, columns, elements(out, 0, 2)};
+    const ho_product_notes notes = ho_product_direct(&product, NULL);
     if (notes) {
         ho_raise_fp_flags(ho_product_flags(&product, notes));
     }
@@ -83,12 +87,12 @@ static int64_t follow(sweep *seen, char *column, const char *out) {
 
 void ho_dot(void *a, npy_intp a_stride, void *b, npy_intp b_stride, void *out, npy_intp depth,
             void *Py_UNUSED(array)) {
-    const ho_matrices row = {a, 0, 0, a_stride};
+    const ho_matrices row = elements(a, 0, a_stride);
     sweep *seen = depth > TINY_DEPTH && calls_are_announced ? &current : NULL;
     const int64_t index = seen ? follow(seen, b, out) : -1;
     if (index < 0) {
         if (depth >= SHORT_DEPTH || !multiply_short(a, a_stride, b, b_stride, depth, out)) {
-            multiply(row, (ho_matrices){b, 0, b_stride, 0}, depth, 1, out);
+            multiply(row, elements(b, b_stride, 0), depth, 1, out);
         }
         return;
     }
@@ -96,7 +100,7 @@ void ho_dot(void *a, npy_intp a_stride, void *b, npy_intp b_stride, void *out, n
         seen->row = a;
         seen->start = index;
         seen->end = ho_min(index + MAX_RESULTS, seen->columns);
-        multiply(row, (ho_matrices){b, 0, b_stride, seen->spacing}, depth, seen->end - index,
+        multiply(row, elements(b, b_stride, seen->spacing), depth, seen->end - index,
                  seen->results);
     }
     ho_store_element(out, seen->results[index - seen->start], false);

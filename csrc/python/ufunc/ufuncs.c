@@ -222,6 +222,8 @@ PyObject *ho_numpy_ufunc(const char *name) {
 static PyArray_DTypeMeta *dtype_of_letter(char letter) {
     switch (letter) {
     case '?': return &PyArray_BoolDType;
+    case 'e': return &PyArray_HalfDType;
+    case 'f': return &PyArray_FloatDType;
     case 'i': return &PyArray_Int32DType;
     case 'q': return &PyArray_Int64DType;
     default: return &ho_bfloat16_dtype;
