@@ -4,7 +4,6 @@
 #include "cpu/product_packed.h"
 #include "runtime/dispatch.h"
 #include "runtime/pool.h"
-#include <stdlib.h> //TUNE
 
 static double terms_of(const ho_product *p) {
     return (double)p->stack * (double)p->rows * (double)p->depth * (double)p->columns;
@@ -46,7 +45,6 @@ static ho_product joined(const ho_product *p) {
 ho_product_notes ho_product_run(const ho_product *product, const ho_blas *blas,
                                 bool (*interrupted)(void)) {
     const ho_product p = joined(product);
-    if (getenv("WAY")) return *getenv("WAY") == 'd' ? ho_product_direct(product, 0) : *getenv("WAY") == 'p' ? ho_product_packed(&p, 0) : ho_product_by_tiles(product, blas, 0); //TUNE
     if (is_direct(&p)) {
         return ho_product_direct(product, interrupted);
     }

@@ -8,7 +8,6 @@
 #include "runtime/dispatch.h"
 #include "runtime/platform.h"
 #include "runtime/pool.h"
-#define T(name, d) (getenv(#name) ? atol(getenv(#name)) : (d)) //TUNE
 
 /* A depth of up to MAX_DEPTH is one block. A longer one is cut evenly, into about USUAL_DEPTH. */
 enum { MAX_DEPTH = 768, USUAL_DEPTH = 512, DEPTH_STEP = 32 };
@@ -189,8 +188,8 @@ static void cut_tiles(packed_plan *plan, int64_t row_tiles, int64_t column_tiles
 static void choose_tiles(packed_plan *plan, int64_t threads) {
     const ho_product *p = &plan->product;
     const int64_t width = plan->kernels->panel_width;
-    const int64_t fit = T(PB, PANEL_BYTES) / (4 * words_of(plan, plan->depth_block)) / width * width;
-    int64_t row_tiles = ho_ceil_div(p->rows, T(TR, MAX_TILE_ROWS));
+    const int64_t fit = PANEL_BYTES / (4 * words_of(plan, plan->depth_block)) / width * width;
+    int64_t row_tiles = ho_ceil_div(p->rows, MAX_TILE_ROWS);
     int64_t column_tiles = ho_ceil_div(p->columns, ho_min(fit, MAX_TILE_COLUMNS));
     for (;;) {
         cut_tiles(plan, row_tiles, column_tiles);
@@ -238,7 +237,7 @@ ho_product_notes ho_product_packed(const ho_product *product, bool (*interrupted
     plan.paired = plan.kernels->pairs && ho_product_is_paired(p);
     plan.depth_block = p->depth <= MAX_DEPTH
                            ? p->depth
-                           : part_of(p->depth, ho_ceil_div(p->depth, T(UD, USUAL_DEPTH)), DEPTH_STEP);
+                           : part_of(p->depth, ho_ceil_div(p->depth, USUAL_DEPTH), DEPTH_STEP);
     choose_tiles(&plan, threads);
     size_workspace(&plan);
     plan.tiles_in_task = (int64_t)(MIN_TASK_TERMS / tile_terms(&plan)) + 1;

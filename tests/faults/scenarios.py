@@ -8,13 +8,14 @@ import os
 import signal
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import halfops
-from calls import call
+from calls import call, every_call
 from halfops import _core
 from samples import BFLOAT16, FLOAT32, normal
 
@@ -52,6 +53,15 @@ def heap_bytes():
     counts = process.mallinfo2().counts
     mapped, in_arenas = counts[4], counts[7]
     return mapped + in_arenas
+
+
+def smallest_stack():
+    halfops.set_num_threads(1)
+    threading.stack_size(512 << 10)
+    calls = every_call(77) + every_call(4099)
+    expected = [each.outcome() for each in calls]
+    with ThreadPoolExecutor(1) as pool:
+        assert list(pool.map(lambda each: each.outcome(), calls)) == expected
 
 
 def threads_cannot_start():

@@ -45,6 +45,12 @@ def test_in_a_process_of_its_own(scenario):
 
 
 @with_glibc
+@pytest.mark.heavy  # AddressSanitizer's frames are larger.
+def test_every_kernel_runs_on_the_smallest_stack_that_the_manual_allows():
+    output_of(FAULTS / "scenarios.py", "smallest_stack")
+
+
+@with_glibc
 def test_python_allocator_fails():
     peer("_testcapi")
     output_of(FAULTS / "scenarios.py", "python_allocator_fails")

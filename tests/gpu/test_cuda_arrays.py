@@ -133,7 +133,7 @@ def test_copies_of_many_chunks(view):
 
 def test_item_keeps_a_subnormal_when_the_caller_flushes():
     torch, array = peer("torch"), halfops.cuda.to_device(np.float32(2.0**-140))
-    torch.set_flush_denormal(True)
+    assert torch.set_flush_denormal(True)
     try:
         value = array.item()
     finally:

@@ -68,7 +68,7 @@ def test_formula(backend, options, amsgrad):
             **options,
         )
         assert_within(param, exact[0], 2.0**-22 * np.abs(exact[0]) + 2.0**-20 * update)
-        for actual, wanted in zip(inputs[2:], exact[1:], strict=False):
+        for actual, wanted in zip(inputs[2:], exact[1 : len(inputs) - 1], strict=True):
             assert_within(actual, wanted, 2.0**-21 * wanted)
 
 
