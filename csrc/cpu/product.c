@@ -72,8 +72,8 @@ ho_product_notes ho_cpu_product(const ho_product_plan *plan, const ho_blas *blas
     ho_product_notes notes = 0;
     double unasked = 0;
     for (int64_t i = 0; i < plan->stacks && !(notes & (HO_INTERRUPTED | HO_PRODUCT_FAILED)); i++) {
-        const ho_product p = {plan->stack,          plan->rows,           plan->depth,
-                              plan->columns,        stack_at(plan, 0, i), stack_at(plan, 1, i),
+        const ho_product p = {plan->stack,         plan->rows,           plan->depth,
+                              plan->columns,       stack_at(plan, 0, i), stack_at(plan, 1, i),
                               stack_at(plan, 2, i)};
         if (interrupted && unasked > POLL_TERMS) {
             if (interrupted()) {

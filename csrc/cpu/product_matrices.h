@@ -79,7 +79,7 @@ ho_product_notes ho_store_run(const ho_matrices *m, char *to, int64_t stride, co
 
 /* The same for the first rows of `to`, from rows that are `pitch` floats apart. */
 ho_product_notes ho_store_results(const ho_matrices *to, const float *from, int64_t pitch,
-                               int64_t rows, int64_t columns);
+                                  int64_t rows, int64_t columns);
 
 /* HO_FP_* flags. A NaN in the results is invalid unless there was one in the operands, and an
  * infinity is an overflow if the operands were all finite. */

@@ -55,8 +55,9 @@ static int64_t place_of(const packed_plan *plan, ho_packing how, int64_t line) {
 }
 
 /* Packs lines that no kernel can read where they lie, a few at a time. */
-HO_COLD ho_tininess pack_through_buffer(const packed_plan *plan, ho_packing how, const ho_matrices *m,
-                                        int64_t count, int64_t length, char *to, int64_t pitch) {
+HO_COLD ho_tininess pack_through_buffer(const packed_plan *plan, ho_packing how,
+                                        const ho_matrices *m, int64_t count, int64_t length,
+                                        char *to, int64_t pitch) {
     enum { MAX_LANES = 16 };
     _Static_assert((int)MAX_DEPTH <= MAX_TILE_COLUMNS, "a line of either kind must fit");
     _Alignas(64) float buffer[MAX_LANES][MAX_TILE_COLUMNS + MAX_LANES];
@@ -106,14 +107,17 @@ static ho_product_notes multiply_block(const packed_plan *plan, const workspace 
         .paired = plan->paired,
         .adds = k > 0,
         .panel_tininess =
-            has_close_columns(&b) ? pack(plan, HO_PACK_ACROSS, b, depth, tile->columns, space->panels) : pack(plan, HO_PACK_TURNED, ho_transposed(b), tile->columns, depth, space->panels),
+            has_close_columns(&b)
+                ? pack(plan, HO_PACK_ACROSS, b, depth, tile->columns, space->panels)
+                : pack(plan, HO_PACK_TURNED, ho_transposed(b), tile->columns, depth, space->panels),
     };
     ho_product_notes notes = 0;
     for (int64_t first = 0; first < tile->rows; first += group) {
         const int64_t rows = ho_min(group, tile->rows - first);
         const ho_matrices a = ho_matrices_from(tile->a, 0, first, k);
-        strip.a_tininess = by_rows ? pack(plan, HO_PACK_ALONG, a, rows, depth, space->rows)
-                                   : pack(plan, HO_PACK_ACROSS, ho_transposed(a), depth, rows, space->rows);
+        strip.a_tininess =
+            by_rows ? pack(plan, HO_PACK_ALONG, a, rows, depth, space->rows)
+                    : pack(plan, HO_PACK_ACROSS, ho_transposed(a), depth, rows, space->rows);
         if (by_rows && rows % 2) {
             memset(space->rows + rows * plan->row_pitch, 0, (size_t)plan->row_pitch);
         }
@@ -124,7 +128,8 @@ static ho_product_notes multiply_block(const packed_plan *plan, const workspace 
             plan->kernels->multiply(&strip);
             if (k + depth == tile->depth) {
                 const ho_matrices out = ho_matrices_from(tile->out, 0, first + row, 0);
-                notes |= ho_store_results(&out, strip.sums, plan->sums_pitch, strip.rows, tile->columns);
+                notes |=
+                    ho_store_results(&out, strip.sums, plan->sums_pitch, strip.rows, tile->columns);
             }
         }
     }

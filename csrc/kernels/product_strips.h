@@ -105,9 +105,9 @@ typedef void (*panel_kernel)(const ho_strip_product *strip, const char *panel, f
     }
 #define PANEL_KERNELS(TAKE)                                                                        \
     PANEL_KERNEL(TAKE, 1)                                                                          \
-    PANEL_KERNEL(TAKE, 2) PANEL_KERNEL(TAKE, 3)                                                    \
-        PANEL_KERNEL(TAKE, 4) static const panel_kernel panels_##TAKE[] = {                        \
-            panel_##TAKE##_1, panel_##TAKE##_2, panel_##TAKE##_3, panel_##TAKE##_4};
+    PANEL_KERNEL(TAKE, 2)                                                                          \
+    PANEL_KERNEL(TAKE, 3) PANEL_KERNEL(TAKE, 4) static const panel_kernel panels_##TAKE[] = {      \
+        panel_##TAKE##_1, panel_##TAKE##_2, panel_##TAKE##_3, panel_##TAKE##_4};
 PANEL_KERNELS(FLOAT)
 PANEL_KERNELS(PAIR)
 PANEL_KERNELS(ODD)

@@ -1,9 +1,8 @@
 """Sizes at which the CPU changes its method: long rows, inputs that are read as several streams,
 and outputs that are written past the cache."""
 
-import itertools
-
 import contextlib
+import itertools
 
 import numpy as np
 import pytest

@@ -309,10 +309,17 @@ static void try_packed(int format, int turned) {
     mark_as_run(&cpu->packed.panel_width);
     const bool paired = KERNEL(packed.pairs) && format == HO_BF16;
     const char *a = array(format, rows * depth), *b = array(format, depth * columns);
-    ho_strip_product product = {.a = strip, .panels = panels, .row_pitch = PITCH, .word_pitch = 4,
-                                .panel_pitch = PANEL_PITCH, .sums = sums[0], .sums_pitch = MOST,
-                                .rows = rows, .columns = columns,
-                                .words = (depth + 1) / 2 * (paired ? 1 : 2), .paired = paired};
+    ho_strip_product product = {.a = strip,
+                                .panels = panels,
+                                .row_pitch = PITCH,
+                                .word_pitch = 4,
+                                .panel_pitch = PANEL_PITCH,
+                                .sums = sums[0],
+                                .sums_pitch = MOST,
+                                .rows = rows,
+                                .columns = columns,
+                                .words = (depth + 1) / 2 * (paired ? 1 : 2),
+                                .paired = paired};
     product.a_tininess = KERNEL(packed.pack[HO_PACK_ALONG])(
         &(ho_lines){a, depth * size, rows, depth, format, paired}, strip, PITCH);
     const int length = turned ? depth : columns;
