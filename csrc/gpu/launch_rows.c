@@ -21,7 +21,9 @@ static ho_gpu_kernel describe(ho_gpu_call *call, const ho_row_plan *plan, ho_row
         call, ho_find_kernel((ho_kernel_key){HO_ROW_KERNEL, {plan->rule, format, vectors}}));
     const int batch = HO_ROW_BATCH * (vectors ? HO_VECTOR_BYTES / ho_format_size(format) : 1);
     const int64_t batches = ho_ceil_div(p->length, batch);
-    p->along_bits = ho_choose_team(p->by_columns, p->rows, batches, kernel.capacity);
+    /* With one batch for each thread, a row stays in registers. */
+    p->along_bits = p->by_columns ? ho_choose_team(true, p->rows, batches, kernel.capacity)
+                                  : ho_team_bits(batches);
     const int64_t tiles = ho_ceil_div(p->rows, HO_BLOCK_THREADS >> p->along_bits);
     p->tiles = (unsigned)ho_min(tiles, UINT32_MAX);
     /* Segments cost two more launches, so there are only as many as fill the device once. */

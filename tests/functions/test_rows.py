@@ -76,6 +76,17 @@ def test_long_rows(cpu_target, name, length):
     check(halfops, name, normal((2, length), BFLOAT16, scale=3))
 
 
+@each_dtype
+@each_softmax
+def test_rows_about_as_long_as_a_gpu_block_holds(backend, name, dtype):
+    """Rising, every batch has a new maximum; falling, the one that is kept has none."""
+    for length in (1025, 8192, 8200, 20_000):
+        rising = np.linspace(-12, 12, length)
+        x = array_of([rising, rising[::-1]], dtype)
+        mask = np.random.default_rng(0).random(length + 1) < 0.7
+        check(backend, name, x, where=mask[1:] if length == 8200 else mask[:-1])
+
+
 def split_shapes(backend):
     """Rows along the first axis that are too long to be done whole: one, a few, and columns."""
     backend.use_small_chunks()
