@@ -75,6 +75,10 @@ typedef struct {
     int dlpack_code;
 } ho_format_info;
 
+#if defined(__clang_analyzer__) && !defined(__cplusplus)
+/* The analyzer would fork at every row, and suppose that any operand may be absent. */
+__attribute__((const)) ho_format_info ho_info(ho_format format);
+#else
 #define HO_FORMAT_INFO(with, NAME, ...)                                                            \
     case HO_##NAME: {                                                                              \
         const ho_format_info row = {__VA_ARGS__};                                                  \
@@ -88,6 +92,7 @@ HO_CONSTEXPR ho_format_info ho_info(ho_format format) {
     const ho_format_info none = {"", 0, 0, 0, 0, HO_NO_SPECIALS, -1};
     return none;
 }
+#endif
 
 /* In bytes; 0 for HO_ABSENT. */
 HO_CONSTEXPR int ho_format_size(ho_format format) { return (ho_info(format).bits + 7) >> 3; }

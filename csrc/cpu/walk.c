@@ -10,6 +10,7 @@ enum { LONG_RUN = 256 };
 typedef struct {
     const ho_walk *walk;
     const ho_visitor *visitor;
+    int operands;
 } visit;
 
 HO_INLINE unsigned visit_block(char *const *data, int64_t start, int64_t count,
@@ -17,7 +18,7 @@ HO_INLINE unsigned visit_block(char *const *data, int64_t start, int64_t count,
     const visit *self = context;
     uint32_t indices[BUFFERED];
     ho_block block = {.count = count, .first_index = (uint32_t)start};
-    for (int k = 0; self->walk->present >> k; k++) {
+    for (int k = 0; k < self->operands; k++) {
         block.data[k] = data[k];
     }
     if (self->walk->permuted) {
@@ -64,7 +65,7 @@ void ho_walk_range(const ho_walk *walk, int64_t start, int64_t end, const ho_vis
             data[k] = sizes[k] ? walk->arrays[k].data + ho_offset(&walk->arrays[k], start) : NULL;
         }
         blocks.origin = start;
-        ho_run_blocks(&blocks, start, stop, visit_block, &(visit){walk, visitor});
+        ho_run_blocks(&blocks, start, stop, visit_block, &(visit){walk, visitor, operands});
         start = stop;
     }
 }

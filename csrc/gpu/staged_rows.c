@@ -72,7 +72,8 @@ static void run(ho_gpu_call *call, staged job, ho_row_passes passes) {
 
 void ho_staged_rows(ho_gpu_call *call, const ho_row_plan *plan) {
     const int64_t bytes = ho_staging_bytes(), size = ho_format_size(plan->starts[HO_ROW_X].format);
-    staged job = {plan, .boxes = {plan->rows, plan->length, 1, .length = plan->length}};
+    staged job = {plan, .boxes = {plan->rows, plan->length, 1, .length = plan->length},
+                  .passes = HO_BOTH_PASSES};
     if (plan->length * size <= bytes) {
         job.boxes.count = ho_min(plan->rows, bytes / (plan->length * size));
         run(call, job, HO_BOTH_PASSES);

@@ -32,7 +32,8 @@ static int promote(PyObject *ufunc, PyArray_DTypeMeta *const given[],
         return -1;
     }
     for (int i = 0; i < 2; i++) {
-        chosen[i] = NPY_DT_NewRef(fixed[i] ? fixed[i] : &ho_bfloat16_dtype);
+        chosen[i] = fixed[i] ? fixed[i] : &ho_bfloat16_dtype;
+        Py_XINCREF(chosen[i]);
     }
     return 0;
 }
