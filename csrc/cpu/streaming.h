@@ -2,8 +2,9 @@
  * measured to win. Neither changes a result.
  *
  * A reduction reads several distant places in turns: on Zen 3 that is half as fast again, and on
- * Zen 4 and 5 slower. An elementwise loop writes to a buffer, and copies that past the cache: a
- * plain store first fetches the line that it overwrites, which wastes up to 40% of the traffic. */
+ * Zen 4, Zen 5 and Skylake slower. An elementwise loop writes to a buffer, and copies that past the
+ * cache: a plain store first fetches the line that it overwrites, which wastes up to 40% of the
+ * traffic. */
 #ifndef HALFOPS_CPU_STREAMING_H
 #define HALFOPS_CPU_STREAMING_H
 
