@@ -185,6 +185,16 @@ HO_DEVICE char *address(const ho_term_item &item, int64_t position) {
     return item.data + offset_of(item.axes, item.ndim, position, 0);
 }
 
+HO_DEVICE void store_sum(const ho_cast &cast, ho_format format, char *to, double sum,
+                         uint32_t index) {
+    if (cast.rounding != HO_STOCHASTIC) {
+        ho_store_f64_as(format, to, sum);
+        return;
+    }
+    const float narrow = cast.from == HO_F32 ? (float)sum : ho_narrow_f64(cast, sum, index);
+    vf_store_rounded(format, to, vf_cast(cast, narrow, index));
+}
+
 HO_KERNEL(ho_map_weighted_sum, ho_weighted_sum_launch, 4) {
     double sums[HO_STRIDED_ELEMENTS] = {};
     for (int64_t k = 0; k < p.terms; k++) {
@@ -204,7 +214,7 @@ HO_KERNEL(ho_map_weighted_sum, ho_weighted_sum_launch, 4) {
     for (int i = 0; i < HO_STRIDED_ELEMENTS; i++) {
         const int64_t position = piece_number(blockIdx.x, HO_STRIDED_ELEMENTS, i);
         if (position < p.count) {
-            ho_store_f64_as(out.format, address(out, position), sums[i]);
+            store_sum(p.cast, out.format, address(out, position), sums[i], (uint32_t)position);
         }
     }
 }

@@ -39,6 +39,15 @@ def isfinite(x: object, /, *, out: object = None, device: str | None = None) -> 
     return _core.classify(_core.IS_FINITE, x, out, device)
 
 
+def _seed(seed: int | None, rounding: str) -> int:
+    if seed is None:
+        return int.from_bytes(os.urandom(8)) if rounding == "stochastic" else 0
+    try:
+        return operator.index(seed)
+    except TypeError:
+        raise TypeError(f"seed is {seed!r}; it must be None or an int") from None
+
+
 def cast(
     x: object,
     /,
@@ -56,25 +65,28 @@ def cast(
     zeros of their sign. `seed` fixes the bits of stochastic rounding; None draws fresh ones.
     """
     mode = choice("rounding", rounding, _ROUNDINGS)
-    if seed is None:
-        seed = int.from_bytes(os.urandom(8)) if rounding == "stochastic" else 0
-    try:
-        seed = operator.index(seed)
-    except TypeError:
-        raise TypeError(f"seed is {seed!r}; it must be None or an int") from None
+    seed = _seed(seed, rounding)
     return _core.cast(x, dtype, mode, flush_subnormals, seed, out, device)
 
 
 def weighted_sum(
-    arrays: Iterable[object], /, weights: Iterable[float], *, out: object = None
+    arrays: Iterable[object],
+    /,
+    weights: Iterable[float],
+    *,
+    rounding: Literal["nearest", "stochastic"] = "nearest",
+    seed: int | None = None,
+    out: object = None,
 ) -> Any:
     """Return the sum of `weights[i] * arrays[i]`, computed in float64 and rounded once.
 
     The arrays broadcast. The result has the dtype of `out`, else theirs, or float32 if
-    they differ.
+    they differ. Stochastic rounding keeps a running average moving where its changes are under
+    half a last place. `seed` is as for `cast`, and should differ from call to call.
     """
+    stochastic = choice("rounding", rounding, ("nearest", "stochastic")) == 1
     for name, value in ("arrays", arrays), ("weights", weights):
         if not isinstance(value, Iterable):
             raise TypeError(f"{name} is of type {type(value).__name__}; it must be a list")
     factors = tuple(real(f"weights[{i}]", weight) for i, weight in enumerate(weights))
-    return _core.weighted_sum(tuple(arrays), factors, out)
+    return _core.weighted_sum(tuple(arrays), factors, out, stochastic, _seed(seed, rounding))

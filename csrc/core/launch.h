@@ -145,6 +145,7 @@ typedef struct {
 typedef struct {
     const ho_term_item *items; /* the terms, and then the output */
     int64_t terms, count;
+    ho_cast cast; /* used if it is stochastic */
 } ho_weighted_sum_launch;
 
 typedef HO_AXIS(HO_SLOTS + 1) ho_step_axis;

@@ -19,6 +19,9 @@ static void sum_block(const ho_weighted_sum *sum, int64_t elements, int64_t star
     _Alignas(64) double sums[BLOCK];
     ho_dims dims;
     char *const direct = in_place(&sum->out, elements, start);
+    const bool stochastic = sum->cast.rounding == HO_STOCHASTIC;
+    const ho_format summed = stochastic ? sum->cast.from : sum->out.format;
+    char *results = direct && !stochastic ? direct : (char *)sums;
     for (int64_t first = 0; first < sum->count; first += TOGETHER) {
         ho_dense_term terms[TOGETHER];
         const int together = (int)ho_min(TOGETHER, sum->count - first);
@@ -33,21 +36,50 @@ static void sum_block(const ho_weighted_sum *sum, int64_t elements, int64_t star
             }
         }
         const bool last = first + together == sum->count;
-        ho_cpu()->weighted_sum(terms, together, first ? sums : NULL,
-                               last ? sum->out.format : HO_F64,
-                               last && direct ? direct : (char *)sums, count);
+        ho_cpu()->weighted_sum(terms, together, first ? sums : NULL, last ? summed : HO_F64,
+                               last ? results : (char *)sums, count);
+    }
+    if (stochastic) {
+        results = direct ? direct : (char *)gathered;
+        ho_cpu()->cast(&sum->cast,
+                       &(ho_block){{results, (char *)sums}, count, NULL, (uint32_t)start});
     }
     if (!direct) {
         const ho_array out = ho_flatten_term(sum, &sum->out, &dims);
-        ho_scatter(&out, start, sums, count);
+        ho_scatter(&out, start, results, count);
     }
+}
+
+/* Takes a block of a running average's usual form, and declines any other. */
+static bool sum_bf16_stochastically(const ho_weighted_sum *sum, int64_t elements, int64_t start,
+                                    int64_t count) {
+    if (sum->cast.rounding != HO_STOCHASTIC || sum->out.format != HO_BF16 ||
+        sum->count > TOGETHER || count % HO_STOCHASTIC_SUM_GRAIN != 0) {
+        return false;
+    }
+    const ho_block out = {{in_place(&sum->out, elements, start)}, count, NULL, (uint32_t)start};
+    bool usable = out.data[0] != NULL;
+    ho_dense_term terms[TOGETHER];
+    for (int k = 0; usable && k < sum->count; k++) {
+        const ho_term *term = &sum->terms[k];
+        terms[k] = (ho_dense_term){in_place(&term->array, elements, start), term->array.format,
+                                   term->weight};
+        usable = terms[k].data && terms[k].format == HO_BF16;
+    }
+    if (usable) {
+        ho_cpu()->stochastic_sum(terms, (int)sum->count, sum->cast.key, &out);
+    }
+    return usable;
 }
 
 static unsigned sum_task(void *context, int64_t task) {
     const ho_weighted_sum *sum = context;
     const int64_t elements = ho_count(sum->out.ndim, sum->out.shape);
     for (int64_t start = task * TASK; start < ho_min((task + 1) * TASK, elements); start += BLOCK) {
-        sum_block(sum, elements, start, ho_min(BLOCK, elements - start));
+        const int64_t count = ho_min(BLOCK, elements - start);
+        if (!sum_bf16_stochastically(sum, elements, start, count)) {
+            sum_block(sum, elements, start, count);
+        }
     }
     return 0;
 }

@@ -16,7 +16,8 @@ void ho_gpu_weighted_sum(ho_gpu_call *call, const ho_weighted_sum *sum) {
         on_host[k] = (ho_term_item){flat.data, (ho_term_axis *)(on_device + arrays) + k * most_axes,
                                     term.weight, flat.format, flat.ndim};
     }
-    ho_weighted_sum_launch p = {on_device, sum->count, ho_count(sum->out.ndim, sum->out.shape)};
+    ho_weighted_sum_launch p = {on_device, sum->count, ho_count(sum->out.ndim, sum->out.shape),
+                                sum->cast};
     HO_CU(call, cuMemcpyHtoDAsync, on_device, on_host, bytes, HO_GPU_STREAM);
     ho_gpu_launch(call,
                   ho_gpu_load(call, ho_find_kernel((ho_kernel_key){.family = HO_WEIGHTED_SUM})),

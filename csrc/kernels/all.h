@@ -32,6 +32,7 @@ const ho_kernels HO_TARGET_TABLE = {
     .rows = {HO_ROW_RULES(ROW_TABLE_ROW, )},
     .step = step_block,
     .weighted_sum = weighted_sum,
+    .stochastic_sum = stochastic_sum,
     .fold = {EACH_FOLD(FOLD_TABLE_ROW)},
     .pairs = {HO_PAIR_FUNCTIONS(PAIR_ENTRY)},
     .finish_logaddexp = pair_kernel_finish_logaddexp,

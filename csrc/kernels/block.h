@@ -19,6 +19,7 @@ typedef struct {
     ho_format format;
     double weight;
 } ho_dense_term;
+enum { HO_STOCHASTIC_SUM_GRAIN = 64 };
 
 /* A matrix that is folded to `count` values, each from `length` elements. Element i of value j is
  *   by rows:     i elements and j * stride bytes past `data`, with length >= HO_PANEL_MIN;

@@ -35,6 +35,11 @@ typedef struct {
      * large or larger does. */
     void (*weighted_sum)(const ho_dense_term *terms, int count, const double *so_far,
                          ho_format format, char *out, int64_t length);
+    /* The same sum of bfloat16 terms to the nearest float32, and its stochastic cast to bfloat16,
+     * in one pass. The block is the output: a multiple of HO_STOCHASTIC_SUM_GRAIN, with no list of
+     * indices. */
+    void (*stochastic_sum)(const ho_dense_term *terms, int count, ho_random_key key,
+                           const ho_block *block);
     ho_fold_kernel fold[HO_FOLDS][HO_WIDE_COUNT];
     void (*rows[HO_ROW_RULE_COUNT][HO_WIDE_COUNT])(const ho_strips *strips);
 

@@ -3,6 +3,7 @@
 #ifndef HALFOPS_KERNELS_WEIGHTED_SUM_H
 #define HALFOPS_KERNELS_WEIGHTED_SUM_H
 
+#include "core/cast.h"
 #include "kernels/block.h"
 #include "kernels/ufunc/pair_arithmetic.h"
 
@@ -55,12 +56,16 @@ HO_INLINE vf sum_narrowed(ho_format format, const sum_doubles halves[SUM_HALVES]
     return narrow.lanes;
 }
 
-HO_INLINE void sum_paired(const ho_dense_term *terms, int count, int64_t i, char *out) {
-    sum_step sums;
+HO_INLINE void sum_add_paired(const ho_dense_term *terms, int count, int64_t i, sum_step sums) {
     sum_add(HO_BF16, true, true, terms[0].data + 2 * i, terms[0].weight, sums);
     for (int k = 1; k < count; k++) {
         sum_add(HO_BF16, true, false, terms[k].data + 2 * i, terms[k].weight, sums);
     }
+}
+
+HO_INLINE void sum_paired(const ho_dense_term *terms, int count, int64_t i, char *out) {
+    sum_step sums;
+    sum_add_paired(terms, count, i, sums);
     HO_UNROLL
     for (int v = 0; v < SUM_VECTORS; v += 2) {
         vu_store(out + v / 2 * sizeof(vu),
@@ -135,6 +140,30 @@ static void weighted_sum(const ho_dense_term *terms, int count, const double *so
                    ho_load_as_f32(term->format, term->data + i * ho_format_size(term->format));
         }
         ho_store_f64_as(format, out + i * out_size, sum);
+    }
+}
+
+static void stochastic_sum(const ho_dense_term *terms, int count, ho_random_key key,
+                           const ho_block *block) {
+    _Static_assert(HO_STOCHASTIC_SUM_GRAIN % SUM_STEP == 0, "a block is whole steps");
+    const ho_cast cast = {.from = HO_F32, .to = HO_BF16, .rounding = HO_STOCHASTIC, .key = key};
+    const ho_block own = *block;
+    for (int64_t i = 0; i < own.count; i += SUM_STEP) {
+        char *out = own.data[0] + 2 * i;
+        ho_stream_ahead(out, (int64_t)2 * SUM_STEP);
+        sum_step sums;
+        sum_add_paired(terms, count, i, sums);
+        const vu evens = vu_add(vu_set(own.first_index + (uint32_t)i), vu_shl(vu_iota(), 1));
+        vu rounded[SUM_VECTORS];
+        HO_UNROLL
+        for (uint32_t v = 0; v < SUM_VECTORS; v++) {
+            const vu index = vu_add(evens, vu_set(v / 2 * 2 * HO_LANES + v % 2));
+            rounded[v] = vf_bits(vf_cast(cast, sum_narrowed(HO_F32, sums[v]), index));
+        }
+        HO_UNROLL
+        for (int v = 0; v < SUM_VECTORS; v += 2) {
+            vu_store(out + v / 2 * sizeof(vu), vh_join_high(rounded[v], rounded[v + 1]));
+        }
     }
 }
 

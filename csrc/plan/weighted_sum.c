@@ -9,3 +9,10 @@ ho_array ho_flatten_term(const ho_weighted_sum *sum, const ho_array *array, ho_d
     ho_simplify(dims, 1, false);
     return ho_view(array, dims, 0);
 }
+
+ho_cast ho_stochastic_sum_cast(ho_format out, uint64_t seed) {
+    return (ho_cast){.from = ho_format_size(out) == 2 ? HO_F32 : HO_F64,
+                     .to = out,
+                     .rounding = HO_STOCHASTIC,
+                     .key = ho_make_random_key(seed, 0)};
+}

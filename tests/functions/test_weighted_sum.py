@@ -102,3 +102,58 @@ def test_arrays_broadcast_and_mixed_dtypes_give_float32(backend):
     actual = backend.weighted_sum(arrays, [0.5, 0.3, 0.2])
     assert (actual.shape, actual.dtype) == ((5, 3, 7), np.float32)
     check(actual, arrays, [0.5, 0.3, 0.2])
+
+
+def stochastic(backend, arrays, weights, seed=3, **options):
+    return backend.weighted_sum(arrays, weights, rounding="stochastic", seed=seed, **options)
+
+
+@each_dtype
+@pytest.mark.parametrize("count", [2, 5])
+@pytest.mark.parametrize("fraction", [0.001, 0.25, 0.9])
+def test_stochastic_rounding_is_right_on_average(backend, dtype, fraction, count):
+    size = backend.scaled(200_001, 20_001)
+    spacing = float(ulp(np.float64(1.5), dtype))
+    arrays = [full(size, -1.5, dtype)] * (count - 1) + [full(size, -spacing, dtype)]
+    actual = stochastic(backend, arrays, [1 / (count - 1)] * (count - 1) + [fraction])
+    away = (-as_float64(actual) - 1.5) / spacing
+    assert set(np.unique(away)) == {0, 1}
+    assert abs(away.mean() - fraction) < 4 * np.sqrt(fraction * (1 - fraction) / size)
+
+
+@each_dtype
+@each_layout
+def test_stochastic_bits_follow_the_seed_and_the_index_alone(backend, dtype, layout):
+    a, b = (normal((67, 65), dtype, seed) for seed in range(2))
+    out = layout(a.copy())
+    assert stochastic(backend, [out, b], [0.9, 0.1], out=out) is out
+    assert_surroundings_untouched(out)
+    exact = 0.9 * as_float64(a) + 0.1 * as_float64(b)
+    _core.set_cpu_target("scalar")
+    source = exact if dtype == np.float32 else exact.astype(np.float32)
+    assert_identical(out.astype(dtype), halfops.cast(source, dtype, rounding="stochastic", seed=3))
+
+
+@pytest.mark.parametrize("dtype", [BFLOAT16, FLOAT16], ids=str)
+def test_a_stochastic_average_of_equal_arrays_changes_nothing(backend, dtype):
+    x = every_value(dtype)
+    for seed in range(backend.scaled(40, 1)):
+        actual = stochastic(backend, [x, x], [0.7, 0.3], seed)
+        np.testing.assert_array_equal(as_float64(actual), as_float64(x))
+
+
+def test_no_seed_draws_fresh_bits(backend):
+    x = normal(300, BFLOAT16)
+    assert len({stochastic(backend, [x], [0.9], None).tobytes() for _ in range(2)}) == 2
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"rounding": "up"}, ValueError, "rounding is 'up'.*'nearest', 'stochastic'"),
+        ({"rounding": "stochastic", "seed": 0.5}, TypeError, "seed is 0.5"),
+    ],
+)
+def test_bad_rounding(backend, options, error, message):
+    with pytest.raises(error, match=message):
+        backend.weighted_sum([normal(3, BFLOAT16)], [1], **options)

@@ -280,6 +280,16 @@ static void try_weighted_sum(int format, int carries) {
     KERNEL(weighted_sum)(terms, count, so_far, format, array(format, length), length);
 }
 
+static void try_stochastic_sum(int more_terms, int grains) {
+    ho_dense_term terms[4];
+    const int length = (1 + grains) * HO_STOCHASTIC_SUM_GRAIN;
+    for (int k = 0; k <= more_terms; k++) {
+        terms[k] = (ho_dense_term){array(HO_BF16, length), HO_BF16, 0.3 - 0.2 * k};
+    }
+    const ho_block out = {{array(HO_BF16, length)}, length, NULL, draw_below(1000)};
+    KERNEL(stochastic_sum)(terms, 1 + more_terms, ho_make_random_key(5, 0), &out);
+}
+
 /* One past the wide formats stands for bfloat16 with bfloat16. */
 static void try_products(int dots, int which) {
     const ho_format format = which < HO_WIDE_COUNT ? (ho_format)which : HO_BF16;
@@ -384,6 +394,7 @@ static const struct {
     {NULL, try_pair, 0, HO_COUNT_OF(pairs), 1},
     {"polynomial", try_polynomial, 0, HO_POLYNOMIAL_COUNT, 1},
     {"weighted_sum", try_weighted_sum, 0, HO_F64 + 1, 2},
+    {"stochastic_sum", try_stochastic_sum, 0, 4, 3},
     {"look_up", try_look_up, 0, 2, 1},
     {"products", try_products, 0, 2, HO_WIDE_COUNT + 1},
     {"packed", try_packed, 0, HO_WIDE_COUNT, 2},

@@ -11,8 +11,9 @@ static void on_gpu(ho_gpu_call *gpu, bool Py_UNUSED(staged), void *sum) {
     ho_gpu_weighted_sum(gpu, sum);
 }
 
+/* `seed` is NULL to round to nearest. */
 static int run(ho_call *call, ho_term *terms, PyObject *arrays, PyObject *weights, PyObject *out,
-               ho_operand **output) {
+               const uint64_t *seed, ho_operand **output) {
     const Py_ssize_t count = PyTuple_GET_SIZE(arrays);
     ho_format format = HO_F32;
     for (Py_ssize_t i = 0; i < count; i++) {
@@ -31,16 +32,23 @@ static int run(ho_call *call, ho_term *terms, PyObject *arrays, PyObject *weight
                                                format, Py_None))) {
         return -1;
     }
-    ho_weighted_sum sum = {(*output)->array, terms, count};
+    ho_weighted_sum sum = {.out = (*output)->array, .terms = terms, .count = count};
+    if (seed && sum.out.format != HO_F64) {
+        sum.cast = ho_stochastic_sum_cast(sum.out.format, *seed);
+    }
     return ho_call_run(call, (ho_runner){on_cpu, on_gpu}, &sum,
                        ho_count(sum.out.ndim, sum.out.shape));
 }
 
 static PyObject *weighted_sum(PyObject *Py_UNUSED(module), PyObject *args) {
     PyObject *arrays, *weights, *out;
-    if (!PyArg_ParseTuple(args, "O!O!O", &PyTuple_Type, &arrays, &PyTuple_Type, &weights, &out)) {
+    int stochastic;
+    unsigned long long given_seed;
+    if (!PyArg_ParseTuple(args, "O!O!OpK", &PyTuple_Type, &arrays, &PyTuple_Type, &weights, &out,
+                          &stochastic, &given_seed)) {
         return NULL;
     }
+    const uint64_t seed = given_seed;
     const Py_ssize_t count = PyTuple_GET_SIZE(arrays);
     if (count == 0 || PyTuple_GET_SIZE(weights) != count) {
         return PyErr_Format(
@@ -55,7 +63,8 @@ static PyObject *weighted_sum(PyObject *Py_UNUSED(module), PyObject *args) {
     ho_term *terms = PyMem_New(ho_term, count);
     ho_operand *output = NULL;
     const int status =
-        terms ? run(&call, terms, arrays, weights, out, &output) : (PyErr_NoMemory(), -1);
+        terms ? run(&call, terms, arrays, weights, out, stochastic ? &seed : NULL, &output)
+              : (PyErr_NoMemory(), -1);
     PyMem_Free(terms);
     return ho_call_finish(&call, status, output, out);
 }
