@@ -7,6 +7,7 @@ libraries alternate. A missed target is reported; only a row that raises fails t
 
 import argparse
 import functools
+import itertools
 import json
 import math
 import re
@@ -15,12 +16,13 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch.utils.dlpack import from_dlpack
 
 import halfops
+import halfops.torch
 
 ROUNDS, ROUND_SECONDS, MAX_CALLS = 5, 0.01, 200
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
@@ -128,6 +130,30 @@ def adagrad(size: int) -> Case:
     )
 
 
+def beside_sgd(name: str, shapes: list[Shape], state: torch.dtype) -> Case:
+    """Whole steps on bfloat16 weights, beside PyTorch's fused SGD with all in the state's dtype."""
+
+    def params(dtype: torch.dtype) -> list[torch.Tensor]:
+        tensors = [random(shape, dtype) for shape in shapes]
+        for tensor in tensors:
+            tensor.grad = torch.randn_like(tensor)
+        return tensors
+
+    options = {"momentum": 0.9} if name == "SGD" else {}
+    ours = getattr(halfops.torch, name)(params(BF16), state_dtype=state, **options)
+    theirs = torch.optim.SGD(params(state), momentum=0.9, fused=True)
+    return Case(ours.step, theirs.step, sum(map(math.prod, shapes)) * (6 + 2 * state.itemsize))
+
+
+def blend(size: int, rounding: Literal["nearest", "stochastic"]) -> Case:
+    a, b = (random((size,), BF16) for _ in range(2))
+    return Case(
+        lambda: halfops.weighted_sum([a, b], [0.9, 0.1], rounding=rounding, seed=1, out=a),
+        lambda: a.lerp_(b, 0.1),
+        6 * size,
+    )
+
+
 def staged(name: str, size: int, count: int) -> Case:
     """From pageable host memory and back."""
     inputs = [random((size,), BF16).cpu() for _ in range(count)]
@@ -176,6 +202,8 @@ def rows(size: int) -> Iterator[tuple[str, Target | None, Callable[[], Case]]]:
     yield "cast bf16>f32", None, case(cast, BF16, F32, size, "nearest")
     for rounding in "nearest", "stochastic":
         yield f"cast f32>bf16 {rounding}", None, case(cast, F32, BF16, size, rounding)
+    yield "weighted_sum nearest", None, case(blend, size, "nearest")
+    yield "weighted_sum stochastic", None, case(blend, size, "stochastic")
 
     model = transformer_shapes(math.isqrt(size) // 16)
     single: list[Shape] = [(size,)]
@@ -183,6 +211,9 @@ def rows(size: int) -> Iterator[tuple[str, Target | None, Callable[[], Case]]]:
         for weights, state in ("bf16", "bf16"), ("bf16", "f32"), ("f16", "f32"), ("f32", "f32"):
             setup = case(adam, shapes, DTYPES[weights], DTYPES[state])
             yield f"adam {layout} {weights}/{state}", LEVEL, setup
+        for name, state in itertools.product(["SGD", "Lion"], ["bf16", "f32"]):
+            setup = case(beside_sgd, name, shapes, DTYPES[state])
+            yield f"{name.lower()} {layout} bf16/{state}", LEVEL, setup
     yield "adam list DeviceArray", LEVEL, case(adam, model, BF16, BF16, device_array)
     if hasattr(halfops, "adagrad_step"):
         yield "adagrad bf16/bf16", None, case(adagrad, size)

@@ -63,20 +63,25 @@ def torch_step(make: Callable[..., Any], param: Any, grad: Any) -> Call:
 
 
 def fused_step(name: str) -> Callable[..., Call]:
-    return lambda *pair: torch_step(
-        functools.partial(getattr(torch.optim, name), fused=True), *pair
-    )
+    """PyTorch has no Lion. Its SGD with momentum moves as many bytes."""
+    name = "SGD" if name == "Lion" else name
+    return lambda *pair: torch_step(with_state(torch.optim, name, fused=True), *pair)
+
+
+def with_state(classes: Any, name: str, **options: Any) -> Callable[..., Any]:
+    momentum = {"momentum": 0.9} if name == "SGD" else {}
+    return functools.partial(getattr(classes, name), **momentum, **options)
 
 
 def optimizers(name: str) -> list[Row]:
     """With float32 state, beside PyTorch's fused step, which needs float32 throughout for that."""
 
     def on_arrays(param: np.ndarray, grad: np.ndarray) -> Call:
-        return functools.partial(getattr(halfops.optim, name)([param]).step, [grad])
+        return functools.partial(with_state(halfops.optim, name)([param]).step, [grad])
 
     def on_tensors(*arrays: np.ndarray) -> Call:
         tensors = (torch.from_dlpack(halfops.to_dlpack(array)) for array in arrays)
-        return torch_step(getattr(halfops.torch, name), *tensors)
+        return torch_step(with_state(halfops.torch, name), *tensors)
 
     kinds = {"optim": on_arrays} | ({"torch": on_tensors} if torch else {})
     options = {"prepares": True, "other_operands": {TORCH: (WIDE, WIDE)}}
@@ -135,7 +140,7 @@ MINOR = [
     special("logit", Operand(fill="probability"), True),
     level("tabulate", (X,), TABULATE, size=1 << 16),
     level("adagrad_step", (X, X, POSITIVE), ADAGRAD, prepares=True),
-    *(row for name in ("Adam", "AdamW", "Adagrad") for row in optimizers(name)),
+    *(row for name in ("Adam", "AdamW", "Adagrad", "SGD", "Lion") for row in optimizers(name)),
     level("testing.assert_max_ulp", TWICE, ASSERT_MAX_ULP),
     level("testing.ulp_distance", (X, X), ULP_DISTANCE),
 ]

@@ -196,6 +196,22 @@ def adam(name: str, shapes: Callable[[int], Any], state: str) -> Row:
     )
 
 
+def fused_sgd(param: Any, grad: Any) -> Callable[[], Any]:
+    param.requires_grad_().grad = grad
+    return torch.optim.SGD([param], momentum=0.9, fused=True).step
+
+
+def beside_sgd(name: str, **options: float) -> Row:
+    """Whole steps with a bfloat16 state, beside PyTorch's fused SGD with momentum in bfloat16."""
+
+    def ours(param: np.ndarray, grad: np.ndarray) -> Callable[[], Any]:
+        optimizer = getattr(halfops.optim, name)([param], state_dtype="bfloat16", **options)
+        return functools.partial(optimizer.step, [grad])
+
+    calls = {OURS: ours, TORCH: fused_sgd}
+    return Row(f"{name}, bfloat16 state", (X, X), calls, LEVEL, traffic=10, prepares=True)
+
+
 def casts_from(dtype: str) -> list[Row]:
     """halfops.cast beside the dtype's own cast, and its stochastic rounding beside nearest."""
     operands, plain = (Operand(dtype=dtype), OUT), cast("bfloat16")
@@ -313,6 +329,8 @@ MAIN = [
     adam("one tensor", lambda n: [(n,)], "float32"),
     adam("144 tensors", transformer, "bfloat16"),
     adam("144 tensors", transformer, "float32"),
+    beside_sgd("SGD", momentum=0.9),
+    beside_sgd("Lion"),
     beside_eigen("tanh", np.tanh, eigen.tanh),
     beside_eigen("expit", EXPIT[OURS], eigen.logistic),
     order_statistic("histogram", 256),

@@ -33,7 +33,17 @@ typedef struct {
     X(adam_f16, HO_ADAM, true, HO_F16, HO_F16, HO_F32, HO_F32, HO_ABSENT, HO_ABSENT)               \
     X(adagrad_bf16, HO_ADAGRAD, true, HO_BF16, HO_BF16, HO_BF16, HO_ABSENT, HO_ABSENT, HO_ABSENT)  \
     X(adagrad_f32, HO_ADAGRAD, false, HO_F32, HO_F32, HO_F32, HO_ABSENT, HO_ABSENT, HO_ABSENT)     \
-    X(adagrad_mixed, HO_ADAGRAD, true, HO_BF16, HO_BF16, HO_F32, HO_ABSENT, HO_ABSENT, HO_ABSENT)
+    X(adagrad_mixed, HO_ADAGRAD, true, HO_BF16, HO_BF16, HO_F32, HO_ABSENT, HO_ABSENT, HO_ABSENT)  \
+    X(sgd_plain, HO_SGD, true, HO_BF16, HO_BF16, HO_ABSENT, HO_ABSENT, HO_ABSENT, HO_ABSENT)       \
+    X(sgd_bf16, HO_SGD, true, HO_BF16, HO_BF16, HO_BF16, HO_ABSENT, HO_ABSENT, HO_ABSENT)          \
+    X(sgd_mixed, HO_SGD, true, HO_BF16, HO_BF16, HO_F32, HO_ABSENT, HO_ABSENT, HO_ABSENT)          \
+    X(sgd_f32, HO_SGD, false, HO_F32, HO_F32, HO_F32, HO_ABSENT, HO_ABSENT, HO_ABSENT)             \
+    X(sgd_plain_f32, HO_SGD, false, HO_F32, HO_F32, HO_ABSENT, HO_ABSENT, HO_ABSENT, HO_ABSENT)    \
+    X(sgd_remainder, HO_SGD, false, HO_BF16, HO_BF16, HO_F32, HO_ABSENT, HO_ABSENT, HO_I16)        \
+    X(lion_remainder, HO_LION, false, HO_BF16, HO_BF16, HO_F32, HO_ABSENT, HO_ABSENT, HO_I16)      \
+    X(lion_bf16, HO_LION, true, HO_BF16, HO_BF16, HO_BF16, HO_ABSENT, HO_ABSENT, HO_ABSENT)        \
+    X(lion_mixed, HO_LION, true, HO_BF16, HO_BF16, HO_F32, HO_ABSENT, HO_ABSENT, HO_ABSENT)        \
+    X(lion_f32, HO_LION, false, HO_F32, HO_F32, HO_F32, HO_ABSENT, HO_ABSENT, HO_ABSENT)
 /* The initializer of a row's form. */
 #define HO_STEP_FORM(rule, stochastic, ...)                                                        \
     {                                                                                              \
@@ -148,8 +158,9 @@ HO_INLINE vf_direction vf_step_state(ho_step_form form, ho_step_scalars s, vf x[
     HO_UNREACHABLE();
 }
 
-HO_INLINE vf vf_step_divide(vf_direction direction) {
-    return vf_div(direction.dividend, direction.divisor);
+HO_INLINE vf vf_step_divide(ho_step_rule rule, vf_direction direction) {
+    return ho_rule_divides(rule) ? vf_div(direction.dividend, direction.divisor)
+                                 : direction.dividend;
 }
 
 HO_INLINE void vf_step_param(ho_step_form form, ho_step_scalars s, vf x[HO_SLOTS], vu random,
@@ -166,7 +177,7 @@ HO_INLINE void vf_step_param(ho_step_form form, ho_step_scalars s, vf x[HO_SLOTS
 }
 
 HO_INLINE void vf_step(ho_step_form form, ho_step_scalars s, vf x[HO_SLOTS], vu random) {
-    vf_step_param(form, s, x, random, vf_step_divide(vf_step_state(form, s, x, random)));
+    vf_step_param(form, s, x, random, vf_step_divide(form.rule, vf_step_state(form, s, x, random)));
 }
 #endif
 

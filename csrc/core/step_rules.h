@@ -20,7 +20,9 @@ typedef struct {
 #define HO_STEP_RULES(X)                                                                           \
     X(ADAM, adam, {"exp_avg", HO_SECOND_DRAW, false}, {"exp_avg_sq", HO_THIRD_DRAW, false},        \
       {"max_exp_avg_sq", HO_THIRD_DRAW, true})                                                     \
-    X(ADAGRAD, adagrad, {"state_sum", HO_THIRD_DRAW, false})
+    X(ADAGRAD, adagrad, {"state_sum", HO_THIRD_DRAW, false})                                       \
+    X(SGD, sgd, {"momentum_buffer", HO_SECOND_DRAW, true})                                         \
+    X(LION, lion, {"exp_avg", HO_SECOND_DRAW, false})
 
 #define HO_RULE_CONSTANT(NAME, ...) HO_##NAME,
 typedef enum { HO_STEP_RULES(HO_RULE_CONSTANT) } ho_step_rule;
@@ -68,6 +70,47 @@ HO_INLINE void ho_adagrad_scalars(ho_adagrad_options o, double step, ho_step_sca
     s->own[HO_ADAGRAD_EPS] = (float)o.eps;
 }
 
+typedef struct {
+    double lr, weight_decay, momentum, dampening, nesterov;
+} ho_sgd_options;
+enum { HO_MOMENTUM, HO_SGD_GAIN, HO_NESTEROV };
+
+/* The buffer starts at zero, and takes the first gradient undampened. */
+HO_INLINE void ho_sgd_scalars(ho_sgd_options o, double step, ho_step_scalars *s) {
+    s->grad_decay = (float)o.weight_decay;
+    s->param_scale = 1;
+    s->step_size = (float)-o.lr;
+    s->own[HO_MOMENTUM] = (float)o.momentum;
+    s->own[HO_SGD_GAIN] = step == 1 ? 1 : (float)(1 - o.dampening);
+    s->own[HO_NESTEROV] = o.nesterov != 0 ? 1 : 0;
+}
+
+typedef struct {
+    double lr, weight_decay, beta1, beta2;
+} ho_lion_options;
+enum { HO_SIGN_KEEP, HO_SIGN_GAIN, HO_LION_KEEP, HO_LION_GAIN };
+
+HO_INLINE void ho_lion_scalars(ho_lion_options o, double step, ho_step_scalars *s) {
+    (void)step;
+    s->param_scale = (float)(1 - o.lr * o.weight_decay);
+    s->step_size = (float)-o.lr;
+    s->own[HO_SIGN_KEEP] = (float)o.beta1;
+    s->own[HO_SIGN_GAIN] = (float)(1 - o.beta1);
+    s->own[HO_LION_KEEP] = (float)o.beta2;
+    s->own[HO_LION_GAIN] = (float)(1 - o.beta2);
+}
+
+/* If not, the divisor of its direction is 1. */
+HO_INLINE bool ho_rule_divides(ho_step_rule rule) {
+    switch (rule) {
+    case HO_ADAM:
+    case HO_ADAGRAD: return true;
+    case HO_SGD:
+    case HO_LION: return false;
+    }
+    HO_UNREACHABLE();
+}
+
 #if defined(HO_LANES)
 /* The direction of a step. The division is left to the caller, which on a CPU does it later. */
 typedef struct {
@@ -92,6 +135,28 @@ HO_INLINE vf_direction vf_adagrad(const float *k, unsigned present, vf grad, vf 
     (void)present;
     state[0] = vf_fma(grad, grad, state[0]);
     const vf_direction direction = {grad, vf_add(vf_sqrt(state[0]), vf_set(k[HO_ADAGRAD_EPS]))};
+    return direction;
+}
+
+HO_INLINE vf_direction vf_sgd(const float *k, unsigned present, vf grad, vf *state) {
+    vf_direction direction = {grad, vf_set(1)};
+    if (present & 1) {
+        const vf momentum = vf_set(k[HO_MOMENTUM]);
+        state[0] = vf_fma(grad, vf_set(k[HO_SGD_GAIN]), vf_mul(state[0], momentum));
+        direction.dividend =
+            ho_f32_bits(k[HO_NESTEROV]) ? vf_fma(state[0], momentum, grad) : state[0];
+    }
+    return direction;
+}
+
+/* The sign of zero is zero. That of NaN is NaN, or the weight would stand still without a trace. */
+HO_INLINE vf_direction vf_lion(const float *k, unsigned present, vf grad, vf *state) {
+    (void)present;
+    const vf mix = vf_fma(grad, vf_set(k[HO_SIGN_GAIN]), vf_mul(state[0], vf_set(k[HO_SIGN_KEEP])));
+    state[0] = vf_fma(grad, vf_set(k[HO_LION_GAIN]), vf_mul(state[0], vf_set(k[HO_LION_KEEP])));
+    const vu unit = vu_or(vu_and(vf_bits(mix), vu_set(0x80000000)), vf_bits(vf_set(1)));
+    const vf_direction direction = {
+        vf_select(vf_lt(vf_set(0), vf_abs(mix)), vf_from_bits(unit), mix), vf_set(1)};
     return direction;
 }
 #endif

@@ -139,7 +139,7 @@ HO_INLINE void step_piece(ho_step_form form, bool paired, ho_step_scalars scalar
         }
         HO_UNROLL
         for (int k = 0; k < 2; k++) {
-            directions[k] = vf_step_divide(pending[k]);
+            directions[k] = vf_step_divide(form.rule, pending[k]);
         }
         if (!HO_UNLIKELY(turn >= turns)) {
             step_prefetch(form, block, i);
@@ -154,11 +154,36 @@ HO_INLINE void step_piece(ho_step_form form, bool paired, ho_step_scalars scalar
     }
 }
 
+/* Without a division the chain is short, and a turn takes its elements through every stage. */
+HO_INLINE void step_piece_unstaged(ho_step_form form, bool paired, ho_step_scalars scalars,
+                                   const ho_block *block, int64_t start, int64_t count) {
+    step_random random;
+    const size_t mask =
+        form.stochastic ? step_seed(&random, scalars.key, paired, *block, start, count) : 0;
+    for (size_t turn = 0; turn < (size_t)count / STEP_TURN; turn++) {
+        const int64_t i = start + (int64_t)turn * STEP_TURN;
+        vf x[2][HO_SLOTS];
+        step_prefetch(form, block, i);
+        step_load(form, paired, ~0u, block, i, x);
+        HO_UNROLL
+        for (int k = 0; k < 2; k++) {
+            vf_step(form, scalars, x[k],
+                    form.stochastic ? step_state(&random, mask, turn, k) : vu_set(0));
+        }
+        step_store(form, paired, HO_STEP_WRITES, block, i, x);
+    }
+}
+
 /* The arguments are copies, which the stores cannot alias. */
-HO_INLINE void step_elements(ho_step_form form, bool paired, ho_step_scalars scalars,
+HO_INLINE void step_elements(ho_step_form form, bool paired, bool staged, ho_step_scalars scalars,
                              ho_block block) {
     for (int64_t start = 0; start < block.count; start += STEP_PIECE) {
-        step_piece(form, paired, scalars, &block, start, ho_min(STEP_PIECE, block.count - start));
+        const int64_t count = ho_min(STEP_PIECE, block.count - start);
+        if (staged) {
+            step_piece(form, paired, scalars, &block, start, count);
+        } else {
+            step_piece_unstaged(form, paired, scalars, &block, start, count);
+        }
     }
 }
 
@@ -166,7 +191,8 @@ HO_INLINE void step_elements(ho_step_form form, bool paired, ho_step_scalars sca
     {                                                                                              \
         const ho_step_form common = HO_STEP_FORM(__VA_ARGS__);                                     \
         if (ho_same_step_form(*form, common)) {                                                    \
-            step_elements(common, ho_all_bf16(common), *scalars, *block);                          \
+            step_elements(common, ho_all_bf16(common), ho_rule_divides(common.rule), *scalars,     \
+                          *block);                                                                 \
             return;                                                                                \
         }                                                                                          \
     }
@@ -175,7 +201,7 @@ HO_INLINE void step_elements(ho_step_form form, bool paired, ho_step_scalars sca
 HO_COLD void step_groups(const ho_step_form *form, const ho_step_scalars *scalars,
                          const ho_block *block) {
     HO_COMMON_STEPS(STEP_IF_COMMON)
-    step_elements(*form, false, *scalars, *block);
+    step_elements(*form, false, true, *scalars, *block);
 }
 
 /* Where compilers can tell that a memcpy is short, they make it a string instruction, which is slow

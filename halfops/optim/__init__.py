@@ -9,7 +9,7 @@ from numpy.typing import DTypeLike
 
 from halfops.optim import _algorithms, _base, _options
 
-__all__ = ["Adagrad", "Adam", "AdamW"]
+__all__ = ["SGD", "Adagrad", "Adam", "AdamW", "Lion"]
 
 
 class Adam(_base.Optimizer):
@@ -81,6 +81,54 @@ class Adagrad(_base.Optimizer):
         eps: float = 1e-10,
         *,
         maximize: bool = False,
+        rounding: _options.Rounding = "stochastic",
+        state_dtype: DTypeLike = np.float32,
+        seed: int = 0,
+        max_grad_norm: float | None = None,
+    ) -> None:
+        super().__init__(params, **_options.given_options(locals()))
+
+
+class SGD(_base.Optimizer):
+    """`torch.optim.SGD`'s algorithm. The last four arguments are as for `Adam`."""
+
+    _algorithm = _algorithms.SGD
+
+    def __init__(
+        self,
+        params: _base.Params,
+        lr: float = 1e-3,
+        momentum: float = 0,
+        dampening: float = 0,
+        weight_decay: float = 0,
+        nesterov: bool = False,
+        *,
+        maximize: bool = False,
+        rounding: _options.Rounding = "stochastic",
+        state_dtype: DTypeLike = np.float32,
+        seed: int = 0,
+        max_grad_norm: float | None = None,
+    ) -> None:
+        _algorithms.check_nesterov(nesterov, momentum, dampening)
+        super().__init__(params, **_options.given_options(locals()))
+
+
+class Lion(_base.Optimizer):
+    """Moves each weight by `lr`, against the sign of a mix of its gradient and their average.
+
+    `betas` are the average's share in that mix, and its rate of decay. Weight decay is decoupled.
+    The last four arguments are as for `Adam`.
+    """
+
+    _algorithm = _algorithms.LION
+
+    def __init__(
+        self,
+        params: _base.Params,
+        lr: float = 1e-4,
+        betas: tuple[float, float] = (0.9, 0.99),
+        weight_decay: float = 0.0,
+        *,
         rounding: _options.Rounding = "stochastic",
         state_dtype: DTypeLike = np.float32,
         seed: int = 0,

@@ -33,8 +33,12 @@ class Algorithm:
     moments: tuple[str, ...]
     # The name of each, and of the option that asks for it.
     optional_moments: Mapping[str, str] = field(default_factory=dict)
-    # Whether a gradient of zero leaves a weight and its state alone, without weight decay.
+    # Whether a gradient of zero leaves a weight and its state alone, under some options.
     takes_sparse_gradients: bool = False
+    # If one of these is not 0, a sparse gradient is made dense. Other weight decay refuses it.
+    densifying_options: tuple[str, ...] = ()
+    # Whether the states of other libraries have a "step". Ours need it for the random bits.
+    others_count_steps: bool = True
 
     @cached_property
     def option_names(self) -> tuple[str, ...]:
@@ -49,6 +53,11 @@ class Algorithm:
         """Every array that a state has under some options."""
         return (*self.moments, *self.optional_moments, "remainder")
 
+    def moment_names(self, options: Options) -> tuple[str, ...]:
+        """The moments that a state has under these options."""
+        wanted = (name for name, flag in self.optional_moments.items() if options[flag])
+        return (*self.moments, *wanted)
+
     def array_dtypes(
         self, options: Options, param_dtype: str, label: Callable[[], str]
     ) -> dict[str, str]:
@@ -57,10 +66,7 @@ class Algorithm:
             raise TypeError(
                 f"{label()} has dtype {param_dtype}; it must be bfloat16, float16 or float32"
             )
-        dtypes = dict.fromkeys(self.moments, str(options["state_dtype"]))
-        for name, flag in self.optional_moments.items():
-            if options[flag]:
-                dtypes[name] = options["state_dtype"]
+        dtypes = dict.fromkeys(self.moment_names(options), str(options["state_dtype"]))
         if options["rounding"] == "remainder" and param_dtype != "float32":
             if param_dtype == "float16":
                 raise TypeError(
@@ -100,7 +106,7 @@ class Algorithm:
             steps,
             streams,
             options["rounding"] != "nearest",
-            -grad_scale if options["maximize"] else grad_scale,
+            -grad_scale if options.get("maximize") else grad_scale,
             None,
         )
 
@@ -122,6 +128,33 @@ ADAGRAD = Algorithm(
     moments=("sum",),
     takes_sparse_gradients=True,
 )
+_SGD_OPTIONS = ("lr", "weight_decay", "momentum", "dampening", "nesterov")
+SGD = Algorithm(
+    "sgd",
+    operator.itemgetter(*_SGD_OPTIONS),
+    torch_options=(*_SGD_OPTIONS, "maximize"),
+    moments=(),
+    optional_moments={"momentum_buffer": "momentum"},
+    takes_sparse_gradients=True,
+    densifying_options=("momentum", "weight_decay"),
+    others_count_steps=False,
+)
+LION = Algorithm(
+    "lion",
+    lambda options: (options["lr"], options["weight_decay"], *options["betas"]),
+    torch_options=("lr", "betas", "weight_decay"),
+    moments=("exp_avg",),
+    others_count_steps=False,
+)
+
+
+def check_nesterov(nesterov: Any, momentum: Any, dampening: Any) -> None:
+    """As in torch, only a constructor's arguments are held to this: a scheduler may move them."""
+    if CHECKS["nesterov"]("nesterov", nesterov) and (momentum == 0 or dampening != 0):
+        raise ValueError(
+            f"nesterov is True, with momentum={momentum!r} and dampening={dampening!r}; it needs "
+            "a momentum above 0 and a dampening of 0"
+        )
 
 
 def initial_value(options: Options, array_name: str) -> float:

@@ -1,4 +1,4 @@
-"""Drop-in replacements for `torch.optim`'s Adam, AdamW and Adagrad that learn in bfloat16."""
+"""Drop-in replacements for `torch.optim`'s classes that learn in bfloat16, and Lion."""
 
 # Pickles name a class by its module, so the public ones are defined here.
 
@@ -12,7 +12,7 @@ from torch.optim.optimizer import ParamsT
 from halfops.optim import _algorithms, _options
 from halfops.torch import _base
 
-__all__ = ["Adagrad", "Adam", "AdamW"]
+__all__ = ["SGD", "Adagrad", "Adam", "AdamW", "Lion"]
 
 # Earlier releases export only DLPack's unversioned capsules, which do not permit writing.
 if [int(number) for number in torch.__version__.split(".")[:2]] < [2, 9]:
@@ -119,3 +119,55 @@ class Adagrad(_base.Optimizer):
         for state in self.state.values():
             for name in state.keys() & self._algorithm.array_names:
                 state[name].share_memory_()
+
+
+class SGD(_base.Optimizer):
+    """`torch.optim.SGD`. The last five arguments are as for `Adam`.
+
+    A sparse gradient touches only the rows that it has, unless momentum or weight decay moves all.
+    """
+
+    _algorithm = _algorithms.SGD
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        momentum: float = 0,
+        dampening: float = 0,
+        weight_decay: float | Tensor = 0,
+        nesterov: bool = False,
+        *,
+        maximize: bool = False,
+        foreach: bool | None = None,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        rounding: _options.Rounding = "stochastic",
+        state_dtype: torch.dtype | str = torch.float32,
+        seed: int = 0,
+        max_grad_norm: float | None = None,
+        shard_group: "dist.ProcessGroup | None" = None,
+    ) -> None:
+        _algorithms.check_nesterov(nesterov, momentum, dampening)
+        super().__init__(params, **_options.given_options(locals()))
+
+
+class Lion(_base.Optimizer):
+    """`halfops.optim.Lion` for tensors. The last five arguments are as for `Adam`."""
+
+    _algorithm = _algorithms.LION
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-4,
+        betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.99),
+        weight_decay: float = 0.0,
+        *,
+        rounding: _options.Rounding = "stochastic",
+        state_dtype: torch.dtype | str = torch.float32,
+        seed: int = 0,
+        max_grad_norm: float | None = None,
+        shard_group: "dist.ProcessGroup | None" = None,
+    ) -> None:
+        super().__init__(params, **_options.given_options(locals()))

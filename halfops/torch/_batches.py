@@ -57,7 +57,8 @@ def batches_of(
             continue
         if grad.layout is not torch.strided:
             _check_sparse(algorithm, options, grad, labels(position, "grad"))
-            batches[position] = _sparse_batch(options, param, grad, position)
+            dense = any(options[name] for name in algorithm.densifying_options)
+            batches[position] = _sparse_batch(options, param, grad, position, dense)
             continue
         sharding = None
         if type(grad) is not Tensor and _shards.is_dtensor(param):
@@ -82,22 +83,25 @@ def batches_of(
 
 def _check_sparse(algorithm: Algorithm, options: Options, grad: Tensor, label: str) -> None:
     if not algorithm.takes_sparse_gradients:
-        advice = "it must be dense. Use sparse=False, or give this parameter to Adagrad"
+        advice = "it must be dense. Use sparse=False, or give this parameter to SGD or Adagrad"
     elif grad.layout is not torch.sparse_coo:
         advice = "it must be dense or torch.sparse_coo"
-    elif options["weight_decay"] != 0:
+    elif options["weight_decay"] != 0 and "weight_decay" not in algorithm.densifying_options:
         advice = f"with weight_decay={options['weight_decay']} it must be dense"
     else:
         return
     raise TypeError(f"{label} is sparse ({grad.layout}); {advice}")
 
 
-def _sparse_batch(options: Options, param: Tensor, grad: Tensor, position: int) -> Batch:
+def _sparse_batch(
+    options: Options, param: Tensor, grad: Tensor, position: int, dense: bool
+) -> Batch:
     # A row that is used often would stop growing if its gradients were summed in 16 bits.
     grad = grad.to(torch.promote_types(grad.dtype, torch.float32)).coalesce()
-    values = grad.values() if grad.sparse_dim() else grad.to_dense()
-    rows = tuple(grad.indices()) or None
-    return Batch(options, param.device, None, [param], [values], [position], rows)
+    if dense or not grad.sparse_dim():
+        return Batch(options, param.device, None, [param], [grad.to_dense()], [position])
+    rows = tuple(grad.indices())
+    return Batch(options, param.device, None, [param], [grad.values()], [position], rows)
 
 
 def squared_norm(batches: list[Batch], shard_group: Any, labels: Labels) -> float:

@@ -16,7 +16,7 @@ from torch import Tensor
 from halfops.optim import _options, _stored
 from halfops.optim._algorithms import Algorithm, State
 from halfops.optim._options import Options
-from halfops.torch import _shards, _state
+from halfops.torch import _foreign, _shards, _state
 from halfops.torch._batches import Labels
 
 # Raise it when an older release would misread a state.
@@ -77,15 +77,17 @@ class Reader:
             widened = (self.checked(own)["state_dtype"], options["state_dtype"])
             for key, param in zip(group["params"], own["params"], strict=True):
                 # A parameter that has had no gradient yet has no state.
-                if (entry := unread.pop(key, None)) is not None and entry != {}:
+                if (entry := unread.pop(key, None)) is not None and not _foreign.is_blank(entry):
                     where = f"state_dict['state'][{key!r}]"
                     label = partial(Labels(self.groups), position)
                     dtypes = _state.array_dtypes(self.algorithm, options, param, label)
                     if "format_version" not in as_saved:
                         dtypes.pop("remainder", None)
+                    entry = _foreign.adopted(self.algorithm, options, entry)
                     state = self._read_state(where, entry, param, dtypes)
                     if widened == ("bfloat16", "float32"):
-                        _refuse_if_rounded(where, entry, self.algorithm.moments[0])
+                        for moment in self.algorithm.moment_names(options):
+                            _refuse_if_rounded(where, entry, moment)
                     states[param] = _state.fitted(self.algorithm, options, param, state, label)
                 position += 1
         for key in unread:

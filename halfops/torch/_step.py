@@ -14,7 +14,7 @@ from halfops import _core
 from halfops.optim import _actions, _algorithms
 from halfops.optim._actions import Action
 from halfops.optim._algorithms import Algorithm, State
-from halfops.torch import _shards, _state
+from halfops.torch import _foreign, _shards, _state
 from halfops.torch._batches import Batch, Labels
 
 
@@ -76,7 +76,7 @@ class Step:
 
     def _likely_states(self, batch: Batch) -> list[State] | None:
         """Return the states, unless one is unfit in a way that the kernel would not see."""
-        moment = self._algorithm.moments[0]
+        moment = next(iter(self._algorithm.moment_names(batch.options)), None)
         moment_dtype = getattr(torch, batch.options["state_dtype"])
         states, last_dtype = [], None
         for position, param in zip(batch.positions, batch.params, strict=True):
@@ -84,7 +84,10 @@ class Step:
                 last_dtype, label = param.dtype, partial(self._labels, position)
                 keys = {"step", *_state.array_dtypes(self._algorithm, batch.options, param, label)}
             state = self._states.get(param)
-            if not state or state.keys() != keys or state[moment].dtype is not moment_dtype:
+            if not state or state.keys() != keys:
+                return None
+            # torch's SGD may have left None there.
+            if moment and getattr(state[moment], "dtype", None) is not moment_dtype:
                 return None
             states.append(state)
         return states
@@ -92,7 +95,8 @@ class Step:
     def _fitted_state(self, batch: Batch, param: Tensor, position: int) -> State:
         if param not in self._new_states:
             old, label = self._states.get(param, {}), partial(self._labels, position)
-            new = _state.fitted(self._algorithm, batch.options, param, old, label)
+            known = _foreign.adopted(self._algorithm, batch.options, old)
+            new = _state.fitted(self._algorithm, batch.options, param, known, label)
             if new.keys() == old.keys() and all(new[name] is old[name] for name in new):
                 return old
             self._new_states[param] = new

@@ -10,6 +10,7 @@ import halfops
 from halfops import _core
 from oracles import as_float64, assert_same_values
 from samples import BFLOAT16, DTYPES, FLOAT32
+from training_runs import DeviceRun, NumpyRun, assert_same_bits
 
 pytestmark = [pytest.mark.cuda, pytest.mark.parametrize("backend", ["cuda"], indirect=True)]
 
@@ -89,6 +90,21 @@ def run_steps(backend, dtype):
         actual, expected = (updated(module, name, slots, *case) for module in (backend, halfops))
         for ours, theirs in zip(actual, expected, strict=True):
             np.testing.assert_array_equal(ours.view(np.uint8), theirs.view(np.uint8))
+    run_classes(backend, dtype)
+
+
+def run_classes(backend, dtype):
+    """The rules that have no function of their own."""
+    weights = np.split(sample(backend, dtype, 0), [1, 8, 2000, 4099])
+    kinds = [("SGD", {}), ("SGD", {"momentum": 0.9, "nesterov": True}), ("Lion", {})]
+    if dtype == BFLOAT16:
+        kinds += [(kind, options | {"rounding": "remainder"}) for kind, options in kinds[1:]]
+    for (kind, options), state in itertools.product(kinds, [BFLOAT16, FLOAT32]):
+        runs = [
+            start(kind, weights, lr=0.1, state_dtype=state, **options)
+            for start in (DeviceRun, NumpyRun)
+        ]
+        assert_same_bits(*(run.train(range(2), dtype).arrays() for run in runs))
 
 
 CALLS = {"reduce": run_reductions, "rows": run_rows, "map": run_maps, "step": run_steps}

@@ -31,6 +31,17 @@ OPTIONS = [
 ]
 # Adam is blind to the scale of its gradients, unless eps is large.
 CLIPPED = [(kind, {"max_grad_norm": limit, "eps": 0.1}) for kind in KINDS for limit in (3.0, 1e6)]
+OPTIONS += [
+    ("SGD", {}),
+    ("SGD", {"lr": 0.003, "weight_decay": 0.2, "maximize": True}),
+    ("SGD", {"momentum": 0.9}),
+    ("SGD", {"momentum": 0.8, "dampening": 0.3, "weight_decay": 0.2}),
+    ("SGD", {"momentum": 0.8, "nesterov": True, "weight_decay": 0.2, "maximize": True}),
+]
+CLIPPED += [("SGD", {"max_grad_norm": 3.0, "lr": 0.1, "momentum": 0.9})]
+EVERY_KIND = [*KINDS, "SGD", "Lion"]
+# What gives a state all its arrays.
+FULL_STATE = {"Adam": {"amsgrad": True}, "SGD": {"momentum": 0.9, "dampening": 0.1}}
 MODES = [
     {"rounding": rounding, "state_dtype": state_dtype}
     for rounding in ("stochastic", "remainder", "nearest")
@@ -66,7 +77,11 @@ def test_float32_follows_torch(start, kind, options):
 
 @pytest.mark.parametrize("start", as_parameters(TorchRun, DeviceRun, TorchCudaRun), indirect=True)
 @pytest.mark.parametrize(
-    ("kind", "options"), OPTIONS + [(kind, mode) for kind in KINDS for mode in MODES], ids=describe
+    ("kind", "options"),
+    OPTIONS
+    + [(kind, mode) for kind in EVERY_KIND for mode in MODES]
+    + [("SGD", FULL_STATE["SGD"] | mode) for mode in MODES],
+    ids=describe,
 )
 def test_same_bits_as_numpy_on_the_cpu(start, kind, options):
     weights = random_arrays(0, BF16, SMALL) + random_arrays(1, np.float32, [(9,)])
@@ -79,9 +94,10 @@ def test_same_bits_as_numpy_on_the_cpu(start, kind, options):
 
 
 @pytest.mark.parametrize("state_dtype", ["float32", "bfloat16"])
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", EVERY_KIND)
 def test_remainder_has_the_trajectory_of_float32(start, kind, state_dtype):
     options = {"weight_decay": 0.1, "state_dtype": state_dtype, "max_grad_norm": 2.0}
+    options |= FULL_STATE.get(kind, {})
     weights = random_arrays(0, BF16, SMALL)
     narrow = start(kind, weights, rounding="remainder", **options)
     wide = start(kind, [weight.astype(np.float32) for weight in weights], **options)
@@ -94,10 +110,10 @@ def test_remainder_has_the_trajectory_of_float32(start, kind, state_dtype):
 
 
 @pytest.mark.parametrize("mode", MODES, ids=describe)
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", EVERY_KIND)
 def test_resumed_run_equals_an_unbroken_one(start, kind, mode):
     options = {"lr": 0.003, "seed": -7, "max_grad_norm": 5.0, "weight_decay": 0.1, **mode}
-    options |= {"amsgrad": True} if kind == "Adam" else {}
+    options |= FULL_STATE.get(kind, {})
     unbroken = start(kind, random_arrays(0, BF16, SMALL), **options)
     for step in range(2):
         unbroken.step([None, *random_arrays(step, BF16, SMALL[1:])])
@@ -228,6 +244,12 @@ def test_moments_stay_float32_on_resume(start):
         ("AdamW", {"max_grad_norm": np.nan}, ValueError, "max_grad_norm is nan"),
         ("Adagrad", {"lr_decay": -1}, ValueError, "lr_decay is -1"),
         ("Adagrad", {"initial_accumulator_value": -1}, ValueError, "initial_accumulator_value"),
+        ("SGD", {"momentum": -1}, ValueError, "momentum is -1"),
+        ("SGD", {"dampening": "0"}, TypeError, "dampening is '0'"),
+        ("SGD", {"nesterov": "no"}, TypeError, "nesterov is 'no'"),
+        ("SGD", {"nesterov": True}, ValueError, "nesterov is True, with momentum=0 "),
+        ("SGD", {"nesterov": True, "momentum": 0.9, "dampening": 0.1}, ValueError, "dampening=0.1"),
+        ("Lion", {"betas": (0.9, 1)}, ValueError, "betas is"),
     ],
 )
 def test_bad_options(start, kind, options, error, message):

@@ -34,7 +34,7 @@ def assert_same_as_torch(torch, program):
     torch.testing.assert_close(program(halfops.torch), program(torch.optim), **CLOSE)
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", [*KINDS, "SGD"])
 def test_has_torchs_methods(torch, kind):
     public = {name for name in dir(getattr(torch.optim, kind)) if name[0] != "_"}
     assert public <= set(dir(getattr(halfops.torch, kind)))
@@ -129,7 +129,10 @@ def tied_model(torch, sparse):
 
 @pytest.mark.filterwarnings("ignore:Sparse invariant checks")
 @pytest.mark.parametrize("order", [list, lambda params: list(params)[::-1]], ids=["", "reversed"])
-@pytest.mark.parametrize(("kind", "sparse"), [*((k, False) for k in KINDS), ("Adagrad", True)])
+@pytest.mark.parametrize(
+    ("kind", "sparse"),
+    [*((k, False) for k in KINDS), ("Adagrad", True), ("SGD", False), ("SGD", True)],
+)
 def test_tied_parameters(torch, kind, sparse, order):
     def program(module):
         model = tied_model(torch, sparse)
@@ -138,7 +141,7 @@ def test_tied_parameters(torch, kind, sparse, order):
             optimizer.zero_grad()
             model(torch.tensor([1, 3, 1])).square().sum().backward()
             optimizer.step()
-        return model.state_dict(), optimizer.state_dict()["state"]
+        return model.state_dict(), kind != "SGD" and optimizer.state_dict()["state"]
 
     assert_same_as_torch(torch, program)
 
@@ -251,16 +254,19 @@ def test_a_remainder_does_not_survive_a_stay_with_torch():
     assert not ours.state(0)["remainder"].any()
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", [*KINDS, "SGD"])
 def test_distributed_checkpoints_pass_to_and_from_torch(kind, tmp_path):
-    options = {"lr": 0.02, "weight_decay": 0.1}
+    shaping = {"momentum": 0.5} if kind == "SGD" else {}
+    options = {"lr": 0.02, "weight_decay": 0.1} | (shaping and {"momentum": 0.9, "dampening": 0.2})
     weights = random_arrays(0, np.float32, SHAPES)
     unbroken = ReferenceCheckpointRun(kind, weights, **options).train(range(2), np.float32)
     unbroken.save_to(tmp_path / "theirs")
-    ours = DistributedCheckpointRun(kind, weights).load_from(tmp_path / "theirs", partial=True)
+    ours = DistributedCheckpointRun(kind, weights, **shaping)
+    ours.load_from(tmp_path / "theirs", partial=True)
     ours.train(range(2, 4), np.float32).save_to(tmp_path / "ours")
     # torch's Adagrad wants a state for the frozen parameter.
-    theirs = ReferenceCheckpointRun(kind, weights).load_from(tmp_path / "ours", kind == "Adagrad")
+    theirs = ReferenceCheckpointRun(kind, weights, **shaping)
+    theirs.load_from(tmp_path / "ours", kind == "Adagrad")
     theirs.train([4], np.float32)
     unbroken.train(range(2, 5), np.float32)
     for actual, expected in zip(theirs.weights(), unbroken.weights(), strict=True):

@@ -103,7 +103,9 @@ def with_gradients(count):
 @pytest.mark.heavy
 # Python reports and drops an exception that is raised while it finalizes a generator.
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
-@pytest.mark.parametrize(("kind", "earlier_steps"), [("Adam", 0), ("Adam", 1), ("Adagrad", 1)])
+@pytest.mark.parametrize(
+    ("kind", "earlier_steps"), [("Adam", 0), ("Adam", 1), ("Adagrad", 1), ("SGD", 0)]
+)
 def test_an_interrupted_step_on_groups_of_tensors(kind, earlier_steps):
     torch = peer("torch")
 
@@ -112,7 +114,7 @@ def test_an_interrupted_step_on_groups_of_tensors(kind, earlier_steps):
 
     def prepare():
         first, second, tied = with_gradients(3)
-        if kind == "Adagrad":
+        if kind != "Adam":
             first = first.detach().as_subclass(Subclass)
             first.grad, tied.data = second.grad.to_sparse(1), second.data
         groups = [{"params": [first]}, {"params": [second, tied]}]

@@ -49,6 +49,7 @@ SETTINGS = [
     ("AdamW", {"rounding": "remainder"}),
     ("Adam", {"rounding": "remainder", "state_dtype": torch.bfloat16, "amsgrad": True}),
     ("Adagrad", {"rounding": "remainder"}),
+    ("SGD", {"momentum": 0.9, "dampening": 0.1}),
 ]
 SCENARIOS = []
 scenario = SCENARIOS.append
@@ -173,8 +174,9 @@ def through_fsdps_own_methods(saved, loaded):
 
 def assert_resumes(make_model, transfer, kind, **options):
     """The second optimizer has another seed and rate until it loads the first one's."""
+    options |= {"lr": 0.1, "max_grad_norm": 0.05} if kind == "SGD" else CLIPPED
     saved, loaded = (
-        (model, getattr(halfops.torch, kind)(model.parameters(), **CLIPPED | options | own))
+        (model, getattr(halfops.torch, kind)(model.parameters(), **options | own))
         for model, own in [(make_model(), {}), (make_model(), {"seed": 1, "lr": 1.0})]
     )
     train(*saved, range(2))

@@ -67,11 +67,20 @@ def elementwise_calls(length, scale=1.0):
         for function in (halfops.isnan, halfops.isinf, halfops.isfinite):
             yield call(function, x, out=np.ones(length, bool))
         yield call(halfops.weighted_sum, [x, x[::-1]], [0.25, 0.5], out=x)
+        yield call(
+            halfops.weighted_sum, [x, x[::-1]], [0.3, 0.5], rounding="stochastic", seed=1, out=x
+        )
     for source, target in itertools.product([*DTYPES, FLOAT64], repeat=2):
         x, out = _sample(length, source, scale), np.zeros(length, target)
         for rounding in ROUNDINGS:
             yield call(halfops.cast, x, target, rounding=rounding, seed=1, out=out)
         yield call(halfops.cast, x, target, flush_subnormals=True, out=out)
+
+
+def _two_steps(kind, param, grad, **options):
+    optimizer = getattr(halfops.optim, kind)([param], lr=0.1, **options)
+    for _ in range(2):
+        optimizer.step([grad])
 
 
 def step_calls(length, scale=1.0):
@@ -83,6 +92,8 @@ def step_calls(length, scale=1.0):
         for option in options:
             yield call(halfops.adam_step, param, grad, state, state, step=2, **option)
             yield call(halfops.adagrad_step, param, grad, state, step=2, **option)
+        for kind, own in ("SGD", {}), ("SGD", {"momentum": 0.9}), ("Lion", {}):
+            yield call(_two_steps, kind, param, grad, state_dtype=state.dtype, **own)
         yield call(halfops.adam_step, param, grad, state, state, step=2, max_exp_avg_sq=state)
 
 
