@@ -3,6 +3,7 @@
 import contextlib
 import math
 from collections.abc import Callable, Iterator, Mapping
+from itertools import repeat
 from typing import Any, ClassVar
 
 import torch
@@ -11,9 +12,9 @@ from torch import Tensor
 from torch.nn.parameter import Parameter, is_lazy
 from torch.optim.optimizer import ParamsT
 
-from halfops.optim import _algorithms, _clipping, _options, _stored
+from halfops.optim import _actions, _algorithms, _clipping, _options, _stored
 from halfops.optim._options import Options
-from halfops.torch import _batches, _shards, _state, _state_dict
+from halfops.torch import _batches, _in_backward, _shards, _state, _state_dict
 from halfops.torch._state_dict import FORMAT_VERSION
 from halfops.torch._step import Step
 
@@ -29,6 +30,7 @@ class Optimizer(torch.optim.Optimizer, _clipping.Record):
                 "this rank"
             )
         self._shard_group = shard_group
+        self._in_backward = _in_backward.Record()
         self._ensure_record()
         # The version is in each group because ZeRO and distributed checkpoints keep nothing else.
         options["format_version"] = FORMAT_VERSION
@@ -40,6 +42,7 @@ class Optimizer(torch.optim.Optimizer, _clipping.Record):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
+        self.__dict__.setdefault("_in_backward", _in_backward.Record())
         self._ensure_record()
         for group in self.defaults, *self.param_groups:
             _stored.check_version("format_version", group["format_version"], FORMAT_VERSION)
@@ -53,12 +56,28 @@ class Optimizer(torch.optim.Optimizer, _clipping.Record):
             param_group["state_dtype"] = self._checked(self.defaults | param_group)["state_dtype"]
             _forget_shard_group(param_group)
         super().add_param_group(param_group)
+        if handle := self._in_backward.handle:
+            index = len(self.param_groups) - 1
+            try:
+                _in_backward.check_group(self.param_groups[index], index)
+            except (ValueError, RuntimeError):
+                self.param_groups.pop()
+                raise
+            handle.watch_group(index)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update the parameters that have a gradient. Return what `closure` returns, if given.
 
         A step that is refused or interrupted happens whole or not at all.
         """
+        if self._in_backward.handle and "found_inf" in vars(self):
+            # The scaler would have removed these after the step.
+            self.__dict__.pop("grad_scale", None)
+            del self.__dict__["found_inf"]
+            raise RuntimeError(
+                "a gradient scaler cannot be used with step_in_backward, which has already applied "
+                "the scaled gradients; train in bfloat16 without one, or use ordinary steps"
+            )
         loss = None
         if closure is not None:
             with torch.enable_grad():
@@ -68,6 +87,21 @@ class Optimizer(torch.optim.Optimizer, _clipping.Record):
             with torch.no_grad():
                 self._update(1.0 if loss_scale is None else 1 / float(loss_scale))
         return loss
+
+    def step_in_backward(self) -> _in_backward.Handle:
+        """Make every backward pass a step, which frees each gradient as soon as it is complete.
+
+        The bits are those of `step`. That holds until the handle's `remove()`, or the end of its
+        `with` block. `max_grad_norm`, gradient scalers, DDP and the first FSDP are refused.
+        """
+        if self._in_backward.handle:
+            raise RuntimeError("step_in_backward is already on; remove() its handle first")
+        if self._shard_group is not None:
+            raise ValueError(
+                "shard_group is set; with step_in_backward it must be None, since ZeRO and the "
+                "first FSDP reduce a gradient only after it would be applied"
+            )
+        return _in_backward.Handle(self, self._in_backward)
 
     def state_dict(self) -> dict[str, Any]:
         """Return the options and the state. As in torch, the moments are not copies."""
@@ -109,7 +143,10 @@ class Optimizer(torch.optim.Optimizer, _clipping.Record):
         """Whether a gradient scaler should leave the gradients scaled, and set `grad_scale` and
         `found_inf` for the step. `GradScaler` takes float16 gradients in no other way. But then
         `ShardedGradScaler` tells no other rank of an overflow, and Lightning refuses to clip.
+        Under `step_in_backward`, it is how `step` learns of a scaler.
         """
+        if self._in_backward.handle:
+            return True
         return self._shard_group is None and any(
             param.grad is not None
             and param.grad.dtype is torch.float16
@@ -164,6 +201,25 @@ class Optimizer(torch.optim.Optimizer, _clipping.Record):
                 batch, unscale * _clipping.clipping_factor(norm, batch.options["max_grad_norm"])
             )
         step.take(*recording)
+
+    @torch.no_grad()
+    def _update_and_free(self, place: tuple[int, int] | None) -> None:
+        """Step the parameter at this index of this group, or all that still have a gradient."""
+        groups = self.param_groups
+        labels = _batches.Labels(groups)
+        step = Step(self._algorithm, self.state, 0, labels)
+        updated: list[Tensor] = []
+        for index in range(len(groups)) if place is None else place[:1]:
+            params, first = groups[index]["params"], _batches.first_position(groups, index)
+            if place is not None:
+                params, first = [params[place[1]]], first + place[1]
+            options = self._checked(groups[index])
+            for batch in _batches.batches_of(self._algorithm, options, params, first, labels):
+                step.add(batch, 1.0)
+                updated += batch.params
+        step.take(_actions.for_each(Tensor.grad.__set__, updated, repeat(None)))
+        # Or a scheduler would warn that it was stepped first.
+        self._opt_called = True
 
 
 def _forget_shard_group(group: dict[str, Any]) -> None:

@@ -30,6 +30,10 @@ class Labels:
         raise IndexError(position)
 
 
+def first_position(groups: list[dict[str, Any]], index: int) -> int:
+    return sum(len(group["params"]) for group in groups[:index])
+
+
 @dataclass
 class Batch:
     """Parameters of one group in one place. One with a sparse gradient is alone."""

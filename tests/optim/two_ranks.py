@@ -280,6 +280,36 @@ def fsdp1_resumes_from_sharded_and_full_states():
 
 
 @scenario
+def fsdp2_steps_in_backward():
+    plain, model = (sharded_model(torch.bfloat16) for _ in range(2))
+    with halfops.torch.AdamW(model.parameters(), 0.01).step_in_backward():
+        for step in range(3):
+            loss(model, step, RANK).backward()
+            assert all(param.grad is None for param in model.parameters())
+    expected = train(plain, halfops.torch.AdamW(plain.parameters(), 0.01), range(3))
+    assert torch.equal(whole(model.parameters()), expected)
+
+
+@scenario
+def the_other_wrappers_refuse_a_step_in_backward():
+    model = new_model(torch.float32)
+    before, optimizer = whole(model.parameters()), halfops.torch.SGD(model.parameters())
+    with optimizer.step_in_backward():
+        wrapped = DistributedDataParallel(model)
+        with pytest.raises(RuntimeError, match="under DistributedDataParallel"):
+            loss(wrapped, 0, RANK).backward()
+    assert torch.equal(whole(model.parameters()), before)
+    with pytest.raises(RuntimeError, match="under DistributedDataParallel"):
+        optimizer.step_in_backward()
+    with pytest.raises(ValueError, match="shard_group is set"):
+        halfops.torch.SGD([ones()], shard_group=dist.group.WORLD).step_in_backward()
+    for use_orig_params in True, False:
+        optimizer = halfops.torch.SGD(flattened_model(torch.float32, use_orig_params).parameters())
+        with pytest.raises(RuntimeError, match="under FullyShardedDataParallel"):
+            optimizer.step_in_backward()
+
+
+@scenario
 def fsdp1_clips_over_all_shards():
     model = flattened_model(torch.float32)
     train(

@@ -1,0 +1,223 @@
+"""A step during the backward pass has the bits of one after it, and keeps no gradient."""
+
+import copy
+import importlib
+import pickle
+
+import pytest
+
+import halfops
+from oracles import peer
+from training_runs import assert_same_bits, from_tensor
+
+SETTINGS = [
+    ("AdamW", {}),
+    ("Adam", {"rounding": "remainder", "state_dtype": "bfloat16", "amsgrad": True}),
+    ("Adagrad", {"state_dtype": "bfloat16"}),
+    ("SGD", {"momentum": 0.9, "dampening": 0.1}),
+    ("Lion", {"weight_decay": 0.1}),
+]
+
+
+@pytest.fixture
+def torch():
+    return peer("torch")
+
+
+class Training:
+    """A model whose head is its embedding, with two groups and a schedule."""
+
+    def __init__(self, kind="AdamW", options=(), *, reentrant=None, tie="parameter", sparse=False):
+        self.torch = torch = peer("torch")
+        torch.manual_seed(0)
+        nn = torch.nn
+        blocks = [nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 8)) for _ in range(3)]
+        model = nn.Sequential(nn.Embedding(11, 8, sparse=sparse), *blocks, nn.Linear(8, 11))
+        self.model, self.reentrant, self.layers = model.bfloat16(), reentrant, list(model)
+        if tie:
+            weight = model[0].weight
+            model[-1].weight = weight if tie == "parameter" else nn.Parameter(weight.detach())
+        self.params = list(model.parameters())
+        groups = [{"params": self.params[:3], "lr": 0.02}, {"params": self.params[3:]}]
+        make = getattr(importlib.import_module("halfops.torch"), kind)
+        self.optimizer = make(groups, lr=0.01, seed=4, **dict(options))
+        self.scheduler = torch.optim.lr_scheduler.ExponentialLR(self.optimizer, 0.8)
+
+    def loss(self, step):
+        checkpoint = importlib.import_module("torch.utils.checkpoint").checkpoint
+        x = self.layers[0]((self.torch.arange(6) * (step + 2)) % 11)
+        for block in self.layers[1:-1]:
+            if self.reentrant is None:
+                x = block(x)
+            else:
+                x = checkpoint(block, x, use_reentrant=self.reentrant)
+        return self.layers[-1](x).float().logsumexp(1).square().sum()
+
+    def ordinary(self, steps=range(3)):
+        for step in steps:
+            self.loss(step).backward()
+            self.optimizer.step()
+            self.optimizer.zero_grad()
+            self.scheduler.step()
+        return self
+
+    def in_backward(self, steps=range(3)):
+        with self.optimizer.step_in_backward():
+            for step in steps:
+                self.loss(step).backward()
+                assert self.gradients() == 0
+                self.scheduler.step()
+        return self
+
+    def gradients(self):
+        return sum(param.grad is not None for param in self.params)
+
+    def arrays(self):
+        states = [self.optimizer.state.get(param, {}) for param in self.params]
+        entries = [state[name] for state in states for name in sorted(state)]
+        return [from_tensor(tensor) for tensor in self.params + entries]
+
+
+def assert_same(one, other):
+    assert_same_bits(one.arrays(), other.arrays())
+
+
+@pytest.mark.parametrize("tie", ["parameter", "memory"])
+@pytest.mark.parametrize("reentrant", [None, False, True])
+@pytest.mark.parametrize(("kind", "options"), SETTINGS, ids=[kind for kind, _ in SETTINGS])
+def test_same_bits_as_ordinary_steps(kind, options, reentrant, tie):
+    runs = [Training(kind, options, reentrant=reentrant, tie=tie) for _ in range(2)]
+    assert_same(runs[0].in_backward(), runs[1].ordinary())
+
+
+@pytest.mark.parametrize("kind", ["Adagrad", "SGD"])
+def test_sparse_gradients(kind):
+    runs = [Training(kind, tie=None, sparse=True) for _ in range(2)]
+    assert_same(runs[0].in_backward(), runs[1].ordinary())
+
+
+@pytest.mark.parametrize("reentrant", [None, False, True])
+def test_gradients_are_freed_on_the_way(reentrant):
+    run, alive = Training(reentrant=reentrant), []
+    for param in run.params:
+        param.register_post_accumulate_grad_hook(lambda _: alive.append(run.gradients()))
+    run.in_backward([0])
+    assert alive == [1] * len(run.params)
+
+
+@pytest.mark.parametrize("tie", ["parameter", "memory"])
+def test_a_pass_that_begins_inside_a_reentrant_checkpoint(tie):
+    runs = [Training(reentrant=True, tie=tie) for _ in range(2)]
+    for run in runs:
+        run.layers[-2:] = [run.torch.nn.Sequential(*run.layers[-2:]), run.torch.nn.Identity()]
+    if tie == "memory":
+        assert_same(runs[0].in_backward(), runs[1].ordinary())
+    else:
+        with pytest.raises(RuntimeError, match=r"\['params'\]\[0\] got a second.*reentrant=False"):
+            runs[0].in_backward()
+
+
+def test_a_block_that_is_used_twice():
+    runs = [Training(reentrant=False) for _ in range(2)]
+    for run in runs:
+        run.layers[3] = run.layers[1]
+    assert_same(runs[0].in_backward(), runs[1].ordinary())
+
+
+def test_accumulation_ends_with_a_pass_in_backward():
+    """The last pass skips a block, whose earlier gradients must still be applied."""
+    runs = [Training(), Training()]
+    for run in runs:
+        for step in range(2):
+            run.loss(step).backward()
+        del run.layers[2]
+    assert_same(runs[0].in_backward([2]), runs[1].ordinary([2]))
+
+
+def test_a_loop_that_still_calls_step_and_a_handle_that_is_removed():
+    run = Training()
+    handle = run.optimizer.step_in_backward()
+    run.ordinary(range(2))
+    with pytest.raises(RuntimeError, match="already on"):
+        run.optimizer.step_in_backward()
+    handle.remove()
+    with run.optimizer.step_in_backward():
+        handle.remove()
+        run.ordinary([2])
+    assert_same(run, Training().ordinary())
+    run.loss(3).backward()
+    assert run.gradients() == len(run.params)
+
+
+def test_loading_thawing_and_new_groups_while_it_is_on(torch):
+    runs = [Training(), Training()]
+    for run in runs:
+        late = run.optimizer.param_groups.pop()
+        del late["initial_lr"]
+        run.params[1].requires_grad_(False)
+        if run is runs[0]:
+            run.optimizer.step_in_backward()
+        assert not run.params[1].requires_grad
+        for step in range(3):
+            run.loss(step).backward()
+            if run is runs[1]:
+                run.optimizer.step()
+                run.optimizer.zero_grad()
+            if step == 0:
+                run.params[1].requires_grad_()
+                run.optimizer.add_param_group(late)
+            saved = copy.deepcopy(run.optimizer.state_dict())
+            saved["param_groups"][0]["lr"] *= 2
+            run.optimizer.load_state_dict(saved)
+    assert_same(*runs)
+    assert runs[0].gradients() == 0
+    pickle.loads(pickle.dumps(runs[0].optimizer)).step_in_backward().remove()
+
+
+def test_a_pass_that_fails_does_not_spoil_the_next(torch):
+    def run_out_of_memory(grad):
+        raise MemoryError
+
+    run = Training()
+    with run.optimizer.step_in_backward():
+        hook = run.params[1].register_hook(run_out_of_memory)
+        with pytest.raises(MemoryError):
+            run.loss(0).backward()
+        hook.remove()
+        run.optimizer.zero_grad()
+        run.loss(0).backward()
+    counts = [run.optimizer.state[run.params[i]]["step"].item() for i in (1, -1)]
+    assert (counts, run.gradients()) == ([1, 2], 0)
+
+
+def test_clipping_is_refused(torch):
+    message = r"param_groups\[\d\]\['max_grad_norm'\] is 1.0; with step_in_backward"
+    with pytest.raises(ValueError, match=message):
+        Training(options={"max_grad_norm": 1.0}).optimizer.step_in_backward()
+    run = Training()
+    with run.optimizer.step_in_backward():
+        with pytest.raises(ValueError, match=message):
+            run.optimizer.add_param_group({"params": [torch.ones(1)], "max_grad_norm": 1.0})
+        assert len(run.optimizer.param_groups) == 2
+        run.optimizer.param_groups[0]["max_grad_norm"] = 1.0
+        with pytest.raises(ValueError, match=message):
+            run.loss(0).backward()
+    assert_same(run, Training())
+
+
+def test_a_lazy_module_is_refused(torch):
+    optimizer = halfops.torch.SGD(torch.nn.LazyLinear(2).parameters())
+    with pytest.raises(ValueError, match="uninitialized parameter; run the model once"):
+        optimizer.step_in_backward()
+
+
+@pytest.mark.parametrize("unscale", [False, True])
+def test_a_gradient_scaler_is_refused(torch, unscale):
+    run, scaler = Training(), torch.amp.GradScaler("cpu", 2.0)
+    with run.optimizer.step_in_backward():
+        scaler.scale(run.loss(0)).backward()
+        if unscale:
+            scaler.unscale_(run.optimizer)
+        with pytest.raises(RuntimeError, match="gradient scaler cannot be used with step_in_back"):
+            scaler.step(run.optimizer)
+    assert not {"grad_scale", "found_inf"} & vars(run.optimizer).keys()
