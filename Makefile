@@ -80,6 +80,7 @@ check-packages: $(call groups,packaging)
 # ARGS="--sample 1000" checks a seeded sample.
 exhaustive: build $(call groups,test)
 	$(BIN)/python tests/exhaustive/casts.py $(ARGS)
+	$(BIN)/python tests/exhaustive/narrow_casts.py $(ARGS)
 	$(BIN)/python tests/exhaustive/pairs.py $(ARGS)
 
 bench: build $(call groups,bench)

@@ -26,6 +26,7 @@ import halfops.torch
 
 ROUNDS, ROUND_SECONDS, MAX_CALLS = 5, 0.01, 200
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
+E4M3 = torch.float8_e4m3fn
 DTYPES = {"bf16": BF16, "f16": F16, "f32": F32}
 
 Call = Callable[[], object]
@@ -90,7 +91,7 @@ def elementwise(
 
 
 def cast(source: torch.dtype, target: torch.dtype, size: int, rounding: str) -> Case:
-    x = random((size,), source)
+    x = random((size,), F32).to(source)
     dtype = halfops.asarray(torch.zeros(1, dtype=target)).dtype
     seed = 1 if rounding == "stochastic" else None
     ours = functools.partial(halfops.cast, x, dtype, rounding=rounding, seed=seed)
@@ -202,6 +203,9 @@ def rows(size: int) -> Iterator[tuple[str, Target | None, Callable[[], Case]]]:
     yield "cast bf16>f32", None, case(cast, BF16, F32, size, "nearest")
     for rounding in "nearest", "stochastic":
         yield f"cast f32>bf16 {rounding}", None, case(cast, F32, BF16, size, rounding)
+        yield f"cast bf16>e4m3 {rounding}", LEVEL, case(cast, BF16, E4M3, size, rounding)
+    yield "cast f32>e4m3", LEVEL, case(cast, F32, E4M3, size, "nearest")
+    yield "cast e4m3>bf16", LEVEL, case(cast, E4M3, BF16, size, "nearest")
     yield "weighted_sum nearest", None, case(blend, size, "nearest")
     yield "weighted_sum stochastic", None, case(blend, size, "stochastic")
 

@@ -108,7 +108,7 @@ def _values(count: int, seed: int, fill: str, dtype: str) -> np.ndarray:
 
 
 def _numpy_dtype(name: str) -> np.dtype:
-    return np.dtype(halfops.bfloat16 if name == "bfloat16" else name)
+    return np.dtype(getattr(halfops, name, name))
 
 
 def _to_torch(x: np.ndarray) -> Any:
@@ -121,7 +121,7 @@ def _to_torch(x: np.ndarray) -> Any:
 
 
 def _to_ml_dtypes(x: np.ndarray) -> np.ndarray:
-    return (x.view(module(ML_DTYPES).bfloat16) if x.dtype.name == "bfloat16" else x).copy()
+    return x.view(getattr(module(ML_DTYPES), x.dtype.name, x.dtype)).copy()
 
 
 def _to_numkong(x: np.ndarray) -> Any:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from cliffs import CLIFFS
 from libraries import OURS
 from minor import MINOR
+from narrow import NARROW, NARROW_HEADLINE
 from products import HEADLINE, PRODUCTS
 from rows import MAIN, SMALL, Row, only
 
@@ -33,7 +34,8 @@ SWEPT = without_targets(
     "Adam, bfloat16 moments, one tensor",
 )
 SUITES = {
-    "main": Suite(MAIN + HEADLINE),
+    "main": Suite(MAIN + HEADLINE + NARROW_HEADLINE),
+    "narrow": Suite(NARROW),
     "products": Suite(PRODUCTS),
     "minor": Suite(MINOR, (1 << 18,)),
     "cliffs": Suite(CLIFFS),

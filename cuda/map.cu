@@ -78,7 +78,7 @@ HO_DEVICE void map_element(const ho_map &map, char *const *data, const int64_t (
     if (map.formats[1] == HO_F64) {
         const double wide = *(const double *)(data[1] + offsets[1]);
         if (map.formats[0] == HO_F64) {
-            *(double *)out = ho_flush_f64(map.cast, wide);
+            *(double *)out = ho_finish_f64(map.cast, wide);
             return;
         }
         a = ho_narrow_f64(map.cast, wide, index);
@@ -94,7 +94,7 @@ HO_DEVICE void map_element(const ho_map &map, char *const *data, const int64_t (
     float result[1];
     evaluate<1>(map, {a}, {b}, index, result);
     if (map.formats[0] == HO_F64) {
-        *(double *)out = result[0];
+        *(double *)out = ho_finish_f64(map.cast, result[0]);
     } else {
         vf_store_rounded(map.formats[0], out, result[0]);
     }

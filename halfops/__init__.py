@@ -1,10 +1,20 @@
-"""bfloat16 for NumPy, with reductions and optimizer steps on vector units, threads and CUDA."""
+"""bfloat16 and narrower floats for NumPy, with functions on vector units, threads and CUDA."""
 
 import importlib as _importlib
 import typing as _typing
 
 from halfops import _dtype, _runtime, _threadpoolctl, cuda
-from halfops._core import bfloat16
+from halfops._core import (
+    bfloat16,
+    float4_e2m1fn,
+    float6_e2m3fn,
+    float6_e3m2fn,
+    float8_e4m3fn,
+    float8_e4m3fnuz,
+    float8_e5m2,
+    float8_e5m2fnuz,
+    float8_e8m0fnu,
+)
 from halfops._elementwise import cast, isfinite, isinf, isnan, logaddexp, logaddexp2, weighted_sum
 from halfops._exchange import asarray, to_dlpack
 from halfops._order_statistics import histogram, quantile
@@ -26,6 +36,14 @@ __all__ = [
     "bfloat16",
     "cast",
     "cuda",
+    "float4_e2m1fn",
+    "float6_e2m3fn",
+    "float6_e3m2fn",
+    "float8_e4m3fn",
+    "float8_e4m3fnuz",
+    "float8_e5m2",
+    "float8_e5m2fnuz",
+    "float8_e8m0fnu",
     "get_num_threads",
     "histogram",
     "isfinite",

@@ -3,11 +3,36 @@ from typing import Any, TypeVar, final
 
 import numpy as np
 
-# The dtype
+# The dtypes
 class bfloat16(np.floating[Any]):
     def __new__(cls, value: object = 0, /) -> bfloat16: ...
 
-def add_peer_casts(dtype: np.dtype[Any], /) -> bool: ...
+class float4_e2m1fn(np.floating[Any]):
+    def __new__(cls, value: object = 0, /) -> float4_e2m1fn: ...
+
+class float6_e2m3fn(np.floating[Any]):
+    def __new__(cls, value: object = 0, /) -> float6_e2m3fn: ...
+
+class float6_e3m2fn(np.floating[Any]):
+    def __new__(cls, value: object = 0, /) -> float6_e3m2fn: ...
+
+class float8_e4m3fn(np.floating[Any]):
+    def __new__(cls, value: object = 0, /) -> float8_e4m3fn: ...
+
+class float8_e4m3fnuz(np.floating[Any]):
+    def __new__(cls, value: object = 0, /) -> float8_e4m3fnuz: ...
+
+class float8_e5m2(np.floating[Any]):
+    def __new__(cls, value: object = 0, /) -> float8_e5m2: ...
+
+class float8_e5m2fnuz(np.floating[Any]):
+    def __new__(cls, value: object = 0, /) -> float8_e5m2fnuz: ...
+
+class float8_e8m0fnu(np.floating[Any]):
+    def __new__(cls, value: object = 0, /) -> float8_e8m0fnu: ...
+
+def formats() -> list[tuple[type[Any], int, int, int, bool]]: ...
+def add_peer_casts(dtype: np.dtype[Any], tables: bytes = ..., /) -> bool: ...
 
 # Ufuncs
 def table_ufunc(values: np.ndarray[Any, Any], name: str, doc: str, /) -> np.ufunc: ...
@@ -67,7 +92,15 @@ IS_FINITE: int
 def logaddexp(a: object, b: object, base2: bool, out: object, device: object, /) -> Any: ...
 def classify(which: int, x: object, out: object, device: object, /) -> Any: ...
 def cast(
-    x: object, dtype: object, rounding: int, flush: bool, seed: int, out: object, device: object, /
+    x: object,
+    dtype: object,
+    rounding: int,
+    flush: bool,
+    saturate: bool,
+    seed: int,
+    out: object,
+    device: object,
+    /,
 ) -> Any: ...
 def weighted_sum(
     arrays: tuple[object, ...],

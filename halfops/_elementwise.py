@@ -8,10 +8,10 @@ from typing import Any, Literal
 from halfops import _core
 from halfops._arguments import choice, real
 
-Rounding = Literal["nearest", "toward_zero", "up", "down", "stochastic"]
+Rounding = Literal["nearest", "toward_zero", "up", "down", "stochastic", "nearest_away", "odd"]
 
 # In the order of ho_rounding.
-_ROUNDINGS = ("nearest", "toward_zero", "up", "down", "stochastic")
+_ROUNDINGS = ("nearest", "toward_zero", "up", "down", "stochastic", "nearest_away", "odd")
 
 
 def logaddexp(a: object, b: object, /, *, out: object = None, device: str | None = None) -> Any:
@@ -54,19 +54,21 @@ def cast(
     dtype: object,
     *,
     rounding: Rounding = "nearest",
+    saturate: bool = False,
     flush_subnormals: bool = False,
     seed: int | None = None,
     out: object = None,
     device: str | None = None,
 ) -> Any:
-    """Convert between float64, float32, float16 and bfloat16, rounding once.
+    """Convert between float64, float32, float16, bfloat16 and the narrow formats, rounding once.
 
-    A Python number counts as a float64. `flush_subnormals` turns subnormal inputs and results into
-    zeros of their sign. `seed` fixes the bits of stochastic rounding; None draws fresh ones.
+    A Python number counts as a float64. With `saturate`, infinities and what would overflow become
+    the largest finite value. `flush_subnormals` turns subnormal inputs and results into zeros of
+    their sign. `seed` fixes the bits of stochastic rounding; None draws fresh ones.
     """
     mode = choice("rounding", rounding, _ROUNDINGS)
     seed = _seed(seed, rounding)
-    return _core.cast(x, dtype, mode, flush_subnormals, seed, out, device)
+    return _core.cast(x, dtype, mode, flush_subnormals, saturate, seed, out, device)
 
 
 def weighted_sum(

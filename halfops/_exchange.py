@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from halfops import _core
+from halfops._dtype import SCALAR_TYPES
 
 _DLPACK_CPU = 1
 
@@ -13,7 +14,7 @@ _DLPACK_CPU = 1
 def asarray(x: Any, /) -> NDArray[Any]:
     """Return a NumPy view of a host array: a CPU tensor, a buffer, or a NumPy array.
 
-    Nothing is copied, and any library's bfloat16 becomes `halfops.bfloat16`.
+    Nothing is copied, and any library's bfloat16 or narrow format becomes that of halfops.
     """
     view = _core.host_view(x)
     if view is None:
@@ -25,7 +26,7 @@ def asarray(x: Any, /) -> NDArray[Any]:
 
 
 class _HostExport:
-    """Gives a bfloat16 array the `__dlpack__` that NumPy has only for dtypes that it knows."""
+    """Gives our arrays the `__dlpack__` that NumPy has only for dtypes that it knows."""
 
     def __init__(self, array: NDArray[Any]) -> None:
         self._array = array
@@ -61,4 +62,4 @@ def to_dlpack(x: Any, /) -> Any:
     array = asarray(x)
     if array.ndim and min(array.strides) < 0:
         return array.view(_Reversed)
-    return _HostExport(array) if array.dtype.type is _core.bfloat16 else array
+    return _HostExport(array) if array.dtype.type in SCALAR_TYPES else array

@@ -56,6 +56,10 @@ enum {
     HO_NARROW_SET = 0 HO_NARROW_FORMATS(HO_FORMAT_BIT, )
 };
 HO_CONSTEXPR bool ho_is_narrow(ho_format format) { return HO_NARROW_SET >> format & 1; }
+/* The format in which kernels get the elements of this one. */
+HO_CONSTEXPR ho_format ho_widened(ho_format format) {
+    return ho_is_narrow(format) ? HO_BF16 : format;
+}
 #define HO_FORMAT_ONE(...) +1 // NOLINT(bugprone-macro-parentheses)
 enum { HO_WIDE_COUNT = 0 HO_WIDE_FORMATS(HO_FORMAT_ONE, ) };
 
@@ -97,10 +101,13 @@ HO_CONSTEXPR ho_format_info ho_info(ho_format format) {
 /* In bytes; 0 for HO_ABSENT. */
 HO_CONSTEXPR int ho_format_size(ho_format format) { return (ho_info(format).bits + 7) >> 3; }
 
-/* These three are for floating-point formats of up to 32 bits. One with no sign has the bit past
+/* These four are for floating-point formats of up to 32 bits. One with no sign has the bit past
  * its last for it, and one with no infinity has 0 for that. */
 HO_CONSTEXPR uint32_t ho_sign_bit(ho_format format) {
     return (uint32_t)1 << (ho_info(format).exponent + ho_info(format).fraction);
+}
+HO_CONSTEXPR bool ho_has_sign(ho_format format) {
+    return ho_info(format).exponent + ho_info(format).fraction < ho_info(format).bits;
 }
 HO_CONSTEXPR uint32_t ho_infinity_bits(ho_format format) {
     switch (ho_info(format).specials) {
@@ -225,7 +232,8 @@ HO_INLINE uint16_t ho_f16_from_f64(double value) {
 
 /* A floating-point format's smallest normal value; 0 if that is beneath float32's. */
 HO_INLINE float ho_smallest_normal(ho_format format) {
-    return ho_f32_from_bits((uint32_t)ho_max(128 - ho_info(format).bias, 0) << 23);
+    return ho_f32_from_bits((uint32_t)ho_max(127 + ho_has_sign(format) - ho_info(format).bias, 0)
+                            << 23);
 }
 
 HO_INLINE uint16_t ho_load_half(const void *from) {

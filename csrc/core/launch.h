@@ -131,6 +131,24 @@ typedef struct {
     ho_map_axis axes[HO_MAX_DIMS];
 } ho_strided_map_launch;
 
+/* Casts with a narrow side: X(name, layout). A thread of a dense one takes HO_NARROW_PACKS packs.
+ */
+typedef enum { HO_ENCODE_DENSE, HO_DECODE_DENSE, HO_NARROW_STRIDED } ho_narrow_layout;
+#define HO_NARROW_KERNELS(X)                                                                       \
+    X(encode, HO_ENCODE_DENSE) X(decode, HO_DECODE_DENSE) X(strided, HO_NARROW_STRIDED)
+enum { HO_NARROW_PACKS = 4 };
+
+typedef struct {
+    ho_map_launch map;
+    ho_narrow from, to; /* Each is set if that side is narrow. */
+} ho_narrow_launch;
+
+typedef struct {
+    ho_narrow_launch dense;
+    int ndim;
+    ho_map_axis axes[HO_MAX_DIMS];
+} ho_strided_narrow_launch;
+
 typedef HO_AXIS(1) ho_term_axis;
 
 /* An array of a weighted sum, with axes of its own for the elements in C order. */

@@ -24,7 +24,7 @@ HO_INLINE ho_narrow ho_narrow_of(ho_format format) {
     narrow.specials = info.specials;
     narrow.dropped = 23 - info.fraction;
     narrow.sign_shift = 31 - width;
-    narrow.sign = width < info.bits ? 1u << width : 0;
+    narrow.sign = ho_has_sign(format) ? 1u << width : 0;
     narrow.largest = ho_largest_bits(format);
     narrow.overflow = narrow.largest + (info.specials != HO_NO_SPECIALS);
     narrow.nan = narrow.overflow | (info.specials == HO_IEEE_SPECIALS) << info.fraction >> 1;

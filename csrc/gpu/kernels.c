@@ -2,6 +2,7 @@
 
 #define STEP_ROW(name, ...) {"step", "ho_step_" #name, {HO_COMMON_STEP, {__VA_ARGS__}}},
 #define MAP_ROW(name, ...) {"map", "ho_map_" #name, {HO_COMMON_MAP, {__VA_ARGS__}}},
+#define NARROW_ROW(name, ...) {"narrow", "ho_narrow_" #name, {HO_NARROW_KERNEL, {__VA_ARGS__}}},
 #define ROW_ROW(name, ...) {"rows", "ho_" #name, {HO_ROW_KERNEL, {__VA_ARGS__}}},
 #define REDUCE_ROW(name, ...) {"reduce", "ho_" #name, {HO_REDUCE_KERNEL, {__VA_ARGS__}}},
 
@@ -16,6 +17,7 @@ const ho_kernel_row ho_kernel_rows[] = {
     {"map", "ho_map_weighted_sum", {.family = HO_WEIGHTED_SUM}},
     HO_ROW_KERNELS(ROW_ROW)
     HO_REDUCE_KERNELS(REDUCE_ROW)
+    HO_NARROW_KERNELS(NARROW_ROW)
 };
 // clang-format on
 _Static_assert(HO_COUNT_OF(ho_kernel_rows) == HO_KERNEL_COUNT, "the count has every row");

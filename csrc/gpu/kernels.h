@@ -11,6 +11,7 @@ typedef enum {
     HO_COMMON_MAP,
     HO_DENSE_MAP,
     HO_STRIDED_MAP,
+    HO_NARROW_KERNEL,
     HO_WEIGHTED_SUM,
     HO_ROW_KERNEL,
     HO_REDUCE_KERNEL
@@ -30,8 +31,9 @@ typedef struct {
 /* The steps come first in the table. */
 enum {
     HO_STEP_KERNEL_COUNT = 2 HO_COMMON_STEPS(HO_KERNEL_ONE),
-    HO_KERNEL_COUNT = HO_STEP_KERNEL_COUNT + 3 HO_COMMON_MAPS(HO_KERNEL_ONE) HO_ROW_KERNELS(
-                                                 HO_KERNEL_ONE) HO_REDUCE_KERNELS(HO_KERNEL_ONE)
+    HO_KERNEL_COUNT = HO_STEP_KERNEL_COUNT +
+        3 HO_COMMON_MAPS(HO_KERNEL_ONE) HO_ROW_KERNELS(HO_KERNEL_ONE)
+            HO_REDUCE_KERNELS(HO_KERNEL_ONE) HO_NARROW_KERNELS(HO_KERNEL_ONE)
 };
 extern const ho_kernel_row ho_kernel_rows[];
 

@@ -179,6 +179,8 @@ HO_COLD unsigned cast_narrow(const ho_cast *cast, const ho_block *block) {
     _Alignas(64) float values[NARROW_CHUNK];
     ho_cast rest = *cast;
     rest.from = HO_F32;
+    /* What is subnormal in float32 is not in float64. */
+    rest.flush &= cast->to != HO_F64;
     unsigned flags = 0;
     for (int64_t i = 0; i < block->count; i += NARROW_CHUNK) {
         ho_block chunk = {{(char *)values, block->data[1] + i * ho_format_size(cast->from)},

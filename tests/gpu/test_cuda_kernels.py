@@ -72,6 +72,16 @@ def run_maps(backend, dtype):
             assert_same_values(*(getattr(m, name)(*args, **options) for m in (backend, halfops)))
 
 
+def run_narrow(backend, dtype):
+    for layout in "rows", "strided":
+        x = LAYOUTS[layout][0](sample(backend, dtype))
+        for rounding in "nearest", "stochastic":
+            options = {"dtype": halfops.float8_e4m3fn, "rounding": rounding, "seed": 1}
+            narrow = backend.cast(x, **options)
+            assert narrow.tobytes() == halfops.cast(x, **options).tobytes()
+        assert_same_values(backend.cast(narrow, dtype), halfops.cast(narrow, dtype))
+
+
 def run_steps(backend, dtype):
     def updated(module, name, slots, state, remainder, view):
         arrays = [sample(backend, t, seed) for seed, t in enumerate([dtype] * 2 + [state] * slots)]
@@ -108,6 +118,7 @@ def run_classes(backend, dtype):
 
 
 CALLS = {"reduce": run_reductions, "rows": run_rows, "map": run_maps, "step": run_steps}
+CALLS["narrow"] = run_narrow
 
 
 @pytest.mark.parametrize("module", sorted({module for module, _, _ in _core.cuda_kernels()}))

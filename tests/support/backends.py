@@ -99,6 +99,21 @@ class StagedBackend(_CudaBackend):
             _core.cuda_set_staging_bytes(self._staging_bytes)
 
 
+class _Tensor(ctypes.Structure):
+    """The start of DLPack's versioned tensor."""
+
+    _fields_ = (
+        ("header", ctypes.c_byte * 32),
+        ("data", ctypes.c_void_p),
+        ("device", ctypes.c_int32 * 2),
+    )
+
+
+_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
 class DeviceView:
     """A view into a DeviceArray, with the offset and strides that a host view has in its base."""
 
@@ -117,6 +132,20 @@ class DeviceView:
         }
 
 
+class NarrowDeviceView(DeviceView):
+    """The interface has no name for a narrow format. This moves a host view's DLPack to the GPU."""
+
+    def __dlpack_device__(self):
+        return self.device_base.__dlpack_device__()
+
+    def __dlpack__(self, *, max_version, stream=None):
+        capsule = _core.host_dlpack(self.host_view, max_version=max_version)
+        tensor = _Tensor.from_address(_capsule_pointer(capsule, b"dltensor_versioned"))
+        tensor.data = self.__cuda_array_interface__["data"][0]
+        tensor.device[:] = self.__dlpack_device__()
+        return capsule
+
+
 class DeviceMirror:
     """Device copies of host allocations. Views that overlap on the host overlap there too."""
 
@@ -132,7 +161,10 @@ class DeviceMirror:
             words = np.frombuffer(before + bytes(len(before) % 2), np.int16)
             self._bases[id(base)] = base, before, halfops.cuda.to_device(words)
         offset = array.ctypes.data - base.ctypes.data if array.size else 0
-        return DeviceView(array, offset, self._bases[id(base)][2])
+        is_narrow = array.itemsize == 1 and array.dtype.name.startswith("float")
+        return (NarrowDeviceView if is_narrow else DeviceView)(
+            array, offset, self._bases[id(base)][2]
+        )
 
     def copy_back(self):
         """Brings back every byte, so that a test also sees a write outside its view."""

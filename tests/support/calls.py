@@ -77,6 +77,24 @@ def elementwise_calls(length, scale=1.0):
         yield call(halfops.cast, x, target, flush_subnormals=True, out=out)
 
 
+def narrow_calls(length, scale=1.0):
+    """Each loop of the casts, and each way in which a function reads a narrow format."""
+    narrow, scales = (
+        np.resize(np.arange(99, dtype=np.uint8), length).view(dtype)
+        for dtype in (halfops.float8_e4m3fn, halfops.float8_e8m0fnu)
+    )
+    for dtype, codes in itertools.product([*DTYPES, FLOAT64], [narrow, scales]):
+        x = _sample(length, dtype, scale)
+        yield call(halfops.cast, codes, dtype, out=x)
+        yield call(np.copyto, codes, x)
+        yield call(halfops.cast, x, codes.dtype, rounding="stochastic", seed=1, out=codes)
+    yield call(halfops.cast, narrow, scales.dtype, flush_subnormals=True, out=scales)
+    yield call(np.copyto, narrow, np.arange(length))
+    yield call(np.copyto, np.arange(length), narrow, casting="unsafe")
+    for function in (np.ndarray.sort, np.argsort, np.argmax):
+        yield call(function, narrow)
+
+
 def _two_steps(kind, param, grad, **options):
     optimizer = getattr(halfops.optim, kind)([param], lr=0.1, **options)
     for _ in range(2):
@@ -184,6 +202,7 @@ def order_calls(length, scale=1.0):
 
 FAMILIES = {
     "elementwise": elementwise_calls,
+    "narrow": narrow_calls,
     "steps": step_calls,
     "reductions": reduction_calls,
     "ufuncs": ufunc_calls,

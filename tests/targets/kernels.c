@@ -113,11 +113,22 @@ static ho_block any_block(const ho_format *formats, int operands) {
 
 static void try_cast(int from, int to) {
     ho_cast cast = {from, to, .key = ho_make_random_key(1, 2)};
-    cast.rounding = draw_below(2) ? HO_NEAREST : draw_below(HO_STOCHASTIC + 1);
+    cast.rounding = draw_below(2) ? HO_NEAREST : draw_below(HO_ODD + 1);
     cast.flush = draw_below(4) == 0;
-    cast.reports = cast.rounding == HO_NEAREST && !cast.flush && (from == HO_BF16 || to == HO_BF16);
+    cast.saturate = draw_below(4) == 0;
+    cast.reports = cast.rounding == HO_NEAREST && !cast.flush &&
+                   (ho_widened(from) == HO_BF16 || ho_widened(to) == HO_BF16);
     const ho_block block = any_block((ho_format[]){to, from}, 2);
     digest_word(KERNEL(cast)(&cast, &block));
+}
+
+/* Between a narrow format and any that is floating-point. */
+static void try_narrow_cast(int narrow, int encodes) {
+    int other;
+    do {
+        other = (int)draw_below(draw_below(4) ? HO_F64 + 1 : HO_ABSENT);
+    } while (!ho_info(other).exponent);
+    try_cast(encodes ? other : narrow, encodes ? narrow : other);
 }
 
 #define STEP_ROW(name, ...) HO_STEP_FORM(__VA_ARGS__),
@@ -388,6 +399,7 @@ static const struct {
     {"classify", try_classify, 0, HO_WIDE_COUNT, HO_IS_FINITE + 1},
     {"logaddexp", try_logaddexp, 0, HO_WIDE_COUNT, 2},
     {"cast", try_cast, 0, HO_F64 + 1, HO_F64 + 1},
+    {"narrow cast", try_narrow_cast, HO_E4M3FN, HO_ABSENT, 2},
     {"step", try_step, 0, HO_COUNT_OF(common_steps) + 1, 2},
     {"fold", try_fold, 0, HO_FOLDS, HO_WIDE_COUNT},
     {"rows", try_rows, 0, HO_WIDE_COUNT, HO_ROW_RULE_COUNT},

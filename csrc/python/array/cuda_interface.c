@@ -68,8 +68,9 @@ static int read_dtype(ho_operand *operand, PyObject *typestr) {
     if (!text || !text[0]) {
         return malformed(operand, "typestr", "a string such as '<f4'");
     }
-    for (int format = 0; format < HO_E4M3FN; format++) {
-        if (strchr("<|=", text[0]) && strcmp(text + 1, ho_typestr((ho_format)format) + 1) == 0) {
+    for (int format = 0; format < HO_ABSENT; format++) {
+        if (!ho_is_narrow((ho_format)format) && strchr("<|=", text[0]) &&
+            strcmp(text + 1, ho_typestr((ho_format)format) + 1) == 0) {
             operand->array.format = (ho_format)format;
         }
     }

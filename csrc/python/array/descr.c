@@ -15,7 +15,7 @@ int ho_init_descrs(PyObject *Py_UNUSED(module)) {
     for (const ho_dtype *ours = ho_dtypes; ours < ho_dtypes + ho_dtype_count; ours++) {
         formats[ours->format].descr = ours->meta->singleton;
     }
-    for (int format = 0; format < HO_E4M3FN; format++) {
+    for (int format = 0; format < HO_ABSENT; format++) {
         const bool ours = formats[format].descr;
         PyObject *name = PyUnicode_FromString(ho_format_name((ho_format)format));
         const bool found = name && (ours || PyArray_DescrConverter(name, &formats[format].descr));
@@ -37,7 +37,7 @@ PyArray_Descr *ho_format_descr(ho_format format) {
 }
 
 ho_format ho_descr_format(PyArray_Descr *descr) {
-    for (int format = 0; format < HO_E4M3FN; format++) {
+    for (int format = 0; format < HO_ABSENT; format++) {
         if (descr->type_num == formats[format].descr->type_num) {
             return (ho_format)format;
         }

@@ -7,7 +7,8 @@
 #include "plan/array.h"
 
 HO_INLINE const char *ho_format_name(ho_format format) { return ho_info(format).name; }
-/* For __cuda_array_interface__, where PyTorch and CuPy call bfloat16 "<V2". */
+/* For __cuda_array_interface__, where PyTorch and CuPy call bfloat16 "<V2". A narrow format is
+ * "|V1", which does not say which. */
 const char *ho_typestr(ho_format format);
 /* A new reference. */
 PyArray_Descr *ho_format_descr(ho_format format);

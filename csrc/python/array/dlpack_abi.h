@@ -5,7 +5,8 @@
 #include <stdint.h>
 
 enum { HO_DL_CPU = 1, HO_DL_CUDA = 2, HO_DL_CUDA_HOST = 3, HO_DL_CUDA_MANAGED = 13 };
-enum { HO_DL_READ_ONLY = 1, HO_DL_COPIED = 2 };
+/* Without HO_DL_PADDED, which 1.1 added, elements of under 8 bits are packed. */
+enum { HO_DL_READ_ONLY = 1, HO_DL_COPIED = 2, HO_DL_PADDED = 4 };
 
 typedef struct {
     uint32_t major, minor;

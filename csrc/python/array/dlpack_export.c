@@ -48,12 +48,11 @@ static PyObject *make_capsule(const ho_operand *operand, bool versioned, bool co
         .strides = self->dims + array->ndim,
     };
     if (versioned) {
-        self->managed.versioned = (ho_dl_versioned){{1, 0},
-                                                    self,
-                                                    delete_versioned,
-                                                    (operand->writable ? 0 : HO_DL_READ_ONLY) |
-                                                        (copied ? HO_DL_COPIED : 0),
-                                                    tensor};
+        const uint64_t flags = (operand->writable ? 0 : HO_DL_READ_ONLY) |
+                               (copied ? HO_DL_COPIED : 0) | (tensor.bits < 8 ? HO_DL_PADDED : 0);
+        /* The narrow formats' codes came with 1.1. */
+        const ho_dl_version version = {1, ho_is_narrow(array->format)};
+        self->managed.versioned = (ho_dl_versioned){version, self, delete_versioned, flags, tensor};
     } else {
         self->managed.legacy = (ho_dl_legacy){tensor, self, delete_legacy};
     }
@@ -76,6 +75,9 @@ static const char *why_not_exportable(const ho_operand *operand, bool versioned)
     }
     if (operand->array.swapped) {
         return "it is byte-swapped";
+    }
+    if (ho_info(operand->array.format).bits < 8 && !versioned) {
+        return "each element has a byte to itself, which only DLPack 1.1 can say";
     }
     return !operand->writable && !versioned ? "it is read-only, which only DLPack 1.0 can say"
                                             : NULL;

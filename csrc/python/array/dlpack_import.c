@@ -5,11 +5,16 @@
 
 static PyObject *exchange_name, *dlpack_name, *device_name;
 
-static void describe_dtype(ho_operand *operand, const ho_dl_tensor *tensor) {
-    for (int format = 0; format < HO_E4M3FN; format++) {
+static void describe_dtype(ho_operand *operand, const ho_dl_tensor *tensor, bool padded) {
+    for (int format = 0; format < HO_ABSENT; format++) {
         if (tensor->lanes == 1 && tensor->code == ho_info((ho_format)format).dlpack_code &&
             tensor->bits == ho_info((ho_format)format).bits) {
-            operand->array.format = (ho_format)format;
+            if (tensor->bits >= 8 || padded) {
+                operand->array.format = (ho_format)format;
+            } else {
+                PyOS_snprintf(operand->dtype, sizeof operand->dtype, "packed %s",
+                              ho_format_name((ho_format)format));
+            }
             return;
         }
     }
@@ -28,7 +33,7 @@ static bool is_cuda(long device_type) {
     return device_type == HO_DL_CUDA || device_type == HO_DL_CUDA_MANAGED;
 }
 
-static int read_tensor(ho_operand *operand, const ho_dl_tensor *tensor) {
+static int read_tensor(ho_operand *operand, const ho_dl_tensor *tensor, uint64_t flags) {
     if (is_cuda(tensor->device_type) && tensor->device_id >= 0) {
         operand->device = tensor->device_id;
     } else if (tensor->device_type != HO_DL_CPU && tensor->device_type != HO_DL_CUDA_HOST) {
@@ -36,7 +41,7 @@ static int read_tensor(ho_operand *operand, const ho_dl_tensor *tensor) {
                          "is on DLPack device (%d, %d); it must be in host or CUDA memory",
                          tensor->device_type, tensor->device_id);
     }
-    describe_dtype(operand, tensor);
+    describe_dtype(operand, tensor, flags & HO_DL_PADDED);
     if (tensor->byte_offset >> 60) {
         return ho_refuse(operand, PyExc_ValueError, "has a byte offset that overflows");
     }
@@ -52,7 +57,7 @@ static int read_versioned(ho_operand *operand, const ho_dl_versioned *managed) {
                          "uses DLPack version %u; halfops reads version 1", managed->version.major);
     }
     operand->writable = !(managed->flags & (HO_DL_READ_ONLY | HO_DL_COPIED));
-    return read_tensor(operand, &managed->tensor);
+    return read_tensor(operand, &managed->tensor, managed->flags);
 }
 
 /* Takes over the capsule's tensor. A legacy one cannot say whether it may be written, so, as in
@@ -70,7 +75,7 @@ static int consume(ho_operand *operand, PyObject *capsule) {
     }
     PyCapsule_SetName(capsule, versioned ? "used_dltensor_versioned" : "used_dltensor");
     return versioned ? read_versioned(operand, managed)
-                     : read_tensor(operand, &((ho_dl_legacy *)managed)->tensor);
+                     : read_tensor(operand, &((ho_dl_legacy *)managed)->tensor, 0);
 }
 
 /* Threads that are handed one capsule must not both find it unused. */
@@ -111,7 +116,7 @@ static int ask_for_stream(ho_operand *operand, const ho_dl_exchange *exchange) {
 int ho_borrow_dlpack(ho_operand *operand, const ho_dl_exchange *exchange, PyObject *object,
                      PyObject *owner) {
     ho_dl_tensor tensor;
-    if (exchange->borrow_from_object(object, &tensor) < 0 || read_tensor(operand, &tensor) < 0) {
+    if (exchange->borrow_from_object(object, &tensor) < 0 || read_tensor(operand, &tensor, 0) < 0) {
         return -1;
     }
     operand->owner = Py_NewRef(owner);

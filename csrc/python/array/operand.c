@@ -147,13 +147,19 @@ int ho_operand_require(ho_operand *operand, unsigned allowed) {
     if (allowed >> format & 1) {
         return 0;
     }
-    char choices[96] = "";
+    const bool any_narrow = (allowed & HO_NARROW_SET) == HO_NARROW_SET;
+    const unsigned named = allowed & HO_ANY_FORMAT & ~(any_narrow ? HO_NARROW_SET : 0u);
+    char choices[192] = "";
     for (int choice = 0; choice < HO_ABSENT; choice++) {
-        if (allowed >> choice & 1) {
+        if (named >> choice & 1) {
             const size_t used = strlen(choices);
-            const char *separator = !used ? "" : allowed >> (choice + 1) ? ", " : " or ";
-            PyOS_snprintf(choices + used, sizeof choices - used, "%s%s", separator,
-                          ho_format_name((ho_format)choice));
+            const bool last = !(named >> (choice + 1));
+            PyOS_snprintf(choices + used, sizeof choices - used, "%s%s%s",
+                          !used  ? ""
+                          : last ? " or "
+                                 : ", ",
+                          ho_format_name((ho_format)choice),
+                          last && any_narrow ? HO_OR_NARROW : "");
         }
     }
     const char *name = format == HO_ABSENT ? operand->dtype : ho_format_name(format);

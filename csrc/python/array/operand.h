@@ -36,7 +36,10 @@ typedef struct {
 } ho_operand;
 
 /* Sets of formats, as bits. */
-enum { HO_INPUTS = HO_WIDE_SET, HO_FLOATS = HO_FLOAT_SET, HO_ANY_FORMAT = (1 << HO_E4M3FN) - 1 };
+enum { HO_INPUTS = HO_WIDE_SET, HO_FLOATS = HO_FLOAT_SET, HO_ANY_FORMAT = (1 << HO_ABSENT) - 1 };
+
+/* The end of a message that lists formats. */
+#define HO_OR_NARROW ", or a narrow format such as float8_e4m3fn"
 
 /* Functions that return an int return 0, or -1 with an exception set. */
 

@@ -10,14 +10,14 @@ static ho_format torch_format(PyObject *dtype) {
     const char *text = string ? PyUnicode_AsUTF8(string) : NULL,
                *dot = text ? strchr(text, '.') : NULL;
     ho_format found = HO_ABSENT;
-    for (int format = 0; dot && format < HO_E4M3FN; format++) {
+    for (int format = 0; dot && format < HO_ABSENT; format++) {
         found = strcmp(dot + 1, ho_format_name((ho_format)format)) ? found : (ho_format)format;
     }
     Py_XDECREF(string);
     return found;
 }
 
-int ho_parse_dtype(PyObject *argument, ho_format *format) {
+static int parse_dtype(PyObject *argument, unsigned allowed, ho_format *format) {
     PyArray_Descr *descr = NULL;
     *format = HO_ABSENT;
     if (!strcmp(Py_TYPE(argument)->tp_name, "torch.dtype")) {
@@ -26,13 +26,22 @@ int ho_parse_dtype(PyObject *argument, ho_format *format) {
         *format = PyArray_ISNBO(descr->byteorder) ? ho_descr_format(descr) : HO_ABSENT;
         Py_DECREF(descr);
     }
-    if (!(HO_FLOATS >> *format & 1)) {
+    if (!(allowed >> *format & 1)) {
         PyErr_Clear();
         PyErr_Format(PyExc_TypeError,
-                     "dtype is %R; it must be float64, float32, float16 or bfloat16", argument);
+                     "dtype is %R; it must be float64, float32, float16 or bfloat16%s", argument,
+                     allowed & HO_NARROW_SET ? HO_OR_NARROW : "");
         return -1;
     }
     return 0;
+}
+
+int ho_parse_dtype(PyObject *argument, ho_format *format) {
+    return parse_dtype(argument, HO_FLOATS, format);
+}
+
+int ho_parse_any_dtype(PyObject *argument, ho_format *format) {
+    return parse_dtype(argument, HO_FLOATS | HO_NARROW_SET, format);
 }
 
 int ho_parse_device(PyObject *argument, int *device) {

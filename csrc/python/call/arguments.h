@@ -19,6 +19,8 @@ int ho_choose_gpu(int *device);
 
 /* Reads a dtype argument, which must be a floating-point format. */
 int ho_parse_dtype(PyObject *argument, ho_format *format);
+/* The same, or a narrow format. */
+int ho_parse_any_dtype(PyObject *argument, ho_format *format);
 
 /* A float or an int. A NumPy scalar is an array instead, since it has a dtype of its own. */
 bool ho_is_python_number(PyObject *object);

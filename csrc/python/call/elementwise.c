@@ -130,19 +130,22 @@ static PyObject *classify(PyObject *Py_UNUSED(module), PyObject *args) {
 
 static PyObject *cast(PyObject *Py_UNUSED(module), PyObject *args) {
     PyObject *x, *dtype, *out, *device;
-    int rounding, flush;
+    int rounding, flush, saturate;
     unsigned long long seed;
     ho_format format;
-    if (!PyArg_ParseTuple(args, "OOipKOO", &x, &dtype, &rounding, &flush, &seed, &out, &device) ||
-        ho_parse_dtype(dtype, &format) < 0) {
+    if (!PyArg_ParseTuple(args, "OOippKOO", &x, &dtype, &rounding, &flush, &saturate, &seed, &out,
+                          &device) ||
+        ho_parse_any_dtype(dtype, &format) < 0) {
         return NULL;
     }
     /* Steps count from 1, so no optimizer shares these bits. */
     const ho_cast how = {.to = format,
                          .rounding = (ho_rounding)rounding,
                          .flush = flush,
-                         .key = ho_make_random_key(seed, 0)};
-    return run_unary((ho_map){.kind = HO_CAST, .cast = how}, x, HO_FLOATS, format, out, device);
+                         .key = ho_make_random_key(seed, 0),
+                         .saturate = saturate};
+    return run_unary((ho_map){.kind = HO_CAST, .cast = how}, x, HO_FLOATS | HO_NARROW_SET, format,
+                     out, device);
 }
 
 static PyMethodDef methods[] = {

@@ -2,10 +2,10 @@
 #ifndef HALFOPS_PYTHON_DTYPE_ARRAY_FUNCTIONS_H
 #define HALFOPS_PYTHON_DTYPE_ARRAY_FUNCTIONS_H
 
-#include "python/module.h"
+#include "python/dtype/dtype.h"
 
-void ho_fill_array_functions(PyArray_ArrFuncs *functions);
-PyArray_CopySwapNFunc ho_copy_elements;
+void ho_fill_array_functions(ho_dtype *dtype);
+PyArray_CopySwapNFunc ho_copy_elements, ho_copy_bytes;
 /* Keeps the unrounded value of an element that was just set, for np.arange. */
 void ho_note_element(const void *element, double value);
 

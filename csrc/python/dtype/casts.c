@@ -1,4 +1,4 @@
-/* Casts between bfloat16 and the numeric dtypes, and the list of all casts. */
+/* Casts among our dtypes and the numeric ones, and the list of all casts. */
 #include "python/dtype/casts.h"
 
 #include "python/dtype/array_functions.h"
@@ -50,19 +50,30 @@ static inline uint64_t truncate_within(float value, float lowest, float end, uns
     return value < 0x1p63f ? (uint64_t)(int64_t)value : (uint64_t)value;
 }
 
-/* Defines from_NAME and to_NAME for an element of `parts` values of a type, the first the real one.
+/* Defines from_NAME and to_NAME, whose other side is bfloat16, and odd_NAME, which stops at the
+ * float32, for an element of `parts` values of a type, the first the real one.
  * `to_odd` is an expression in that value x; `widen` and `back`, in the float x and the result y.
  */
 #define CAST_KERNELS(name, type, parts, to_odd, widen, back)                                       \
+    HO_INLINE float load_##name(const void *in, int64_t i, unsigned *flags) {                      \
+        type element[2] = {0};                                                                     \
+        memcpy(element, (const char *)in + i * (parts) * sizeof(type), (parts) * sizeof(type));    \
+        const type x = element[0];                                                                 \
+        *flags |= element[1] != 0 ? CHANGED : 0;                                                   \
+        return to_odd;                                                                             \
+    }                                                                                              \
+    static unsigned odd_##name(const void *in, void *out, int64_t count) {                         \
+        unsigned flags = 0;                                                                        \
+        for (int64_t i = 0; i < count; i++) {                                                      \
+            ((float *)out)[i] = load_##name(in, i, &flags);                                        \
+        }                                                                                          \
+        return flags;                                                                              \
+    }                                                                                              \
     static unsigned from_##name(const void *in, void *out, int64_t count) {                        \
         unsigned flags = 0;                                                                        \
         for (int64_t i = 0; i < count; i++) {                                                      \
-            type element[2] = {0};                                                                 \
-            memcpy(element, (const char *)in + i * (parts) * sizeof(type),                         \
-                   (parts) * sizeof(type));                                                        \
-            const type x = element[0];                                                             \
-            flags |= element[1] != 0 ? CHANGED : 0;                                                \
-            ho_store_element((char *)out + 2 * i, narrow(to_odd, &flags), false);                  \
+            const float odd = load_##name(in, i, &flags);                                          \
+            ho_store_element((char *)out + 2 * i, narrow(odd, &flags), false);                     \
         }                                                                                          \
         return flags;                                                                              \
     }                                                                                              \
@@ -104,15 +115,15 @@ typedef struct {
     char kind;
     int size;
     NPY_CASTING safety[2];
-    cast_kernel kernels[2];
+    cast_kernel kernels[2], to_odd;
 } numeric_cast;
 
 #define ROW(name, kind, size, to_bfloat16, from_bfloat16)                                          \
-    {                                                                                              \
-        kind, size, {NPY_##to_bfloat16##_CASTING, NPY_##from_bfloat16##_CASTING}, {                \
-            from_##name, to_##name                                                                 \
-        }                                                                                          \
-    }
+    {kind,                                                                                         \
+     size,                                                                                         \
+     {NPY_##to_bfloat16##_CASTING, NPY_##from_bfloat16##_CASTING},                                 \
+     {from_##name, to_##name},                                                                     \
+     odd_##name}
 
 static const numeric_cast numeric_casts[] = {
     ROW(bool, 'b', 1, SAFE, UNSAFE),
@@ -144,27 +155,91 @@ static unsigned run_vector_kernel(char *const *data, int64_t count, const void *
     return ho_cpu()->cast(cast, &(ho_block){.data = {data[1], data[0]}, .count = count});
 }
 
+/* A cast with a narrow side that the vector kernel cannot do alone. A side that is one of NumPy's
+ * types has `number`, and one of ours has its format. */
+typedef struct {
+    const numeric_cast *number;
+    ho_format from, to;
+    bool same_value;
+} narrow_cast;
+
+enum { CHUNK = 512 };
+
+static unsigned run_from_narrow(char *const *data, int64_t count, const void *context) {
+    const narrow_cast *cast = context;
+    uint16_t widened[CHUNK];
+    unsigned flags = 0;
+    for (int64_t i = 0; i < count; i += CHUNK) {
+        const int64_t part = ho_min(CHUNK, count - i);
+        ho_convert(HO_BF16, widened, cast->from, data[0] + i, part);
+        flags |= cast->number->kernels[1](widened, data[1] + i * cast->number->size, part);
+    }
+    return flags;
+}
+
+static unsigned run_to_narrow(char *const *data, int64_t count, const void *context) {
+    const narrow_cast *cast = context;
+    const ho_cast encode = {.from = HO_F32, .to = cast->to, .reports = true};
+    float odd[CHUNK], back[CHUNK];
+    unsigned flags = 0;
+    for (int64_t i = 0; i < count; i += CHUNK) {
+        const int64_t part = ho_min(CHUNK, count - i);
+        if (cast->number) {
+            flags |= cast->number->to_odd(data[0] + i * cast->number->size, odd, part);
+        } else {
+            ho_convert(HO_F32, odd, cast->from, data[0] + i * ho_format_size(cast->from), part);
+        }
+        flags |= run_vector_kernel((char *[]){(char *)odd, data[1] + i}, part, &encode);
+        if (cast->same_value) {
+            ho_convert(HO_F32, back, cast->to, data[1] + i, part);
+            for (int64_t j = 0; j < part; j++) {
+                flags |= back[j] == odd[j] || (isnan(back[j]) && isnan(odd[j])) ? 0 : CHANGED;
+            }
+        }
+    }
+    return flags;
+}
+
+/* The format by which the vector kernel knows a dtype, or HO_ABSENT. */
+static ho_format vector_format(PyArray_Descr *descr) {
+    switch (descr->type_num) {
+    case NPY_HALF: return HO_F16;
+    case NPY_FLOAT: return HO_F32;
+    case NPY_DOUBLE: return HO_F64;
+    default: return PyTypeNum_ISUSERDEF(descr->type_num) ? ho_dtype_of(descr)->format : HO_ABSENT;
+    }
+}
+
 static int cast_numbers(PyArrayMethod_Context *context, char *const *data, const npy_intp *count,
                         const npy_intp *strides, NpyAuxData *Py_UNUSED(auxdata)) {
-    const bool from_ours = PyTypeNum_ISUSERDEF(context->descriptors[0]->type_num);
-    const numeric_cast *cast = cast_of_type[context->descriptors[from_ours]->type_num];
+    PyArray_Descr *from = context->descriptors[0], *to = context->descriptors[1];
+    const bool from_ours = PyTypeNum_ISUSERDEF(from->type_num);
+    const int other = (from_ours ? to : from)->type_num;
+    const numeric_cast *number = PyTypeNum_ISUSERDEF(other) ? NULL : cast_of_type[other];
     const bool same_value = context->flags & NPY_SAME_VALUE_CONTEXT_FLAG;
-    ho_loop loop = {run_kernel, &cast->kernels[from_ours], 1, 1, {2, 2}, .nanoseconds = 1.5f};
-    loop.sizes[from_ours] = cast->size;
-    const ho_format ours = ho_dtype_of(context->descriptors[!from_ours])->format;
-    ho_cast floats = {.from = ours, .to = ours, .reports = true};
-    if (cast->kind == 'f' && cast->size <= 8 && !same_value) {
-        const ho_format format = cast->size == 2 ? HO_F16 : cast->size == 4 ? HO_F32 : HO_F64;
-        *(from_ours ? &floats.to : &floats.from) = format;
-        loop.kernel = run_vector_kernel;
-        loop.context = &floats;
-        loop.nanoseconds = format == HO_F32 ? 0.1f : 0.25f;
+    const ho_cast floats = {.from = vector_format(from), .to = vector_format(to), .reports = true};
+    const narrow_cast in_steps = {number, floats.from, floats.to, same_value};
+    ho_loop loop = {run_vector_kernel,
+                    &floats,
+                    1,
+                    1,
+                    {(int)PyDataType_ELSIZE(from), (int)PyDataType_ELSIZE(to)},
+                    .nanoseconds = 1.5f};
+    /* Between two of ours, only a narrow target can change a value. */
+    const bool checked = same_value && (number || ho_is_narrow(floats.to));
+    if (floats.from != HO_ABSENT && floats.to != HO_ABSENT && !checked) {
+        loop.nanoseconds = other == NPY_FLOAT ? 0.1f : 0.25f;
+    } else if (ho_is_narrow(floats.from) || ho_is_narrow(floats.to)) {
+        loop.kernel = ho_is_narrow(floats.to) ? run_to_narrow : run_from_narrow;
+        loop.context = &in_steps;
+    } else if (number) {
+        loop.kernel = run_kernel;
+        loop.context = &number->kernels[from_ours];
     }
     const unsigned flags = ho_loop_run(&loop, data, strides, *count);
     if (same_value && flags & CHANGED) {
         const PyGILState_STATE state = PyGILState_Ensure();
-        PyErr_Format(PyExc_ValueError, "could not cast 'same_value' %S to %S",
-                     context->descriptors[0], context->descriptors[1]);
+        PyErr_Format(PyExc_ValueError, "could not cast 'same_value' %S to %S", from, to);
         PyGILState_Release(state);
         return -1;
     }
@@ -206,7 +281,9 @@ static int copy(PyArrayMethod_Context *context, char *const *data, const npy_int
                 const npy_intp *strides, NpyAuxData *Py_UNUSED(auxdata)) {
     const bool swap = PyDataType_ISNOTSWAPPED(context->descriptors[0]) !=
                       PyDataType_ISNOTSWAPPED(context->descriptors[1]);
-    ho_copy_elements(data[1], strides[1], data[0], strides[0], *count, swap, NULL);
+    const bool bytes = PyDataType_ELSIZE(context->descriptors[0]) == 1;
+    (bytes ? ho_copy_bytes : ho_copy_elements)(data[1], strides[1], data[0], strides[0], *count,
+                                               swap, NULL);
     return 0;
 }
 
@@ -226,29 +303,53 @@ static void add_cast(ho_cast_list *list, PyArray_DTypeMeta *from, PyArray_DTypeM
     list->specs[list->count++] = &cast->spec;
 }
 
-static void add_numeric_casts(ho_cast_list *list, PyArray_Descr *descr) {
+static void add_numeric_casts(ho_cast_list *list, ho_format ours, PyArray_Descr *descr) {
     const numeric_cast *cast = numeric_casts;
     while (cast->kind != descr->kind || cast->size != PyDataType_ELSIZE(descr)) {
         cast++;
     }
     cast_of_type[descr->type_num] = cast;
+    NPY_CASTING to_ours = cast->safety[0], from_ours = cast->safety[1];
+    if (ho_is_narrow(ours) && to_ours == NPY_SAFE_CASTING &&
+        !(cast->kind == 'b' && ho_has_sign(ours))) {
+        to_ours = NPY_SAME_KIND_CASTING;
+    }
+    if (descr->type_num == NPY_HALF && ho_info(ours).exponent <= ho_info(HO_F16).exponent) {
+        from_ours = NPY_SAFE_CASTING;
+    }
     const PyType_Slot none = {0, NULL}, warning = {NPY_METH_get_loop, get_complex_loop};
-    add_cast(list, NPY_DTYPE(descr), NULL, cast->safety[0] | NPY_SAME_VALUE_CASTING_FLAG, 0,
-             cast_numbers, cast->kind == 'c' ? warning : none);
-    add_cast(list, NULL, NPY_DTYPE(descr), cast->safety[1] | NPY_SAME_VALUE_CASTING_FLAG, 0,
-             cast_numbers, none);
+    add_cast(list, NPY_DTYPE(descr), NULL, to_ours | NPY_SAME_VALUE_CASTING_FLAG, 0, cast_numbers,
+             cast->kind == 'c' ? warning : none);
+    add_cast(list, NULL, NPY_DTYPE(descr), from_ours | NPY_SAME_VALUE_CASTING_FLAG, 0, cast_numbers,
+             none);
 }
 
-void ho_list_casts(ho_cast_list *list) {
+/* Between two of ours: safe if `to` has every value of `from`. */
+static int safety_between(ho_format from, ho_format to) {
+    const ho_format_info source = ho_info(from), target = ho_info(to);
+    const bool within = source.specials == HO_NO_SPECIALS &&
+                        target.specials != HO_NAN_IS_MINUS_ZERO &&
+                        source.exponent <= target.exponent && source.fraction <= target.fraction;
+    return (to == HO_BF16 || within ? NPY_SAFE_CASTING : NPY_SAME_KIND_CASTING) |
+           NPY_SAME_VALUE_CASTING_FLAG;
+}
+
+void ho_list_casts(const ho_dtype *dtype, ho_cast_list *list) {
     /* With no safety stated, NumPy asks resolve_copy every time, which dot.c depends on. */
     add_cast(list, NULL, NULL, -1, NPY_METH_NO_FLOATINGPOINT_ERRORS, copy,
              (PyType_Slot){NPY_METH_resolve_descriptors, resolve_copy});
     for (int type = 0; type < NPY_NTYPES_LEGACY; type++) {
         if (PyTypeNum_ISNUMBER(type)) {
             PyArray_Descr *descr = PyArray_DescrFromType(type);
-            add_numeric_casts(list, descr);
+            add_numeric_casts(list, dtype->format, descr);
             Py_DECREF(descr);
         }
+    }
+    for (const ho_dtype *earlier = ho_dtypes; earlier < dtype; earlier++) {
+        add_cast(list, earlier->meta, NULL, safety_between(earlier->format, dtype->format), 0,
+                 cast_numbers, (PyType_Slot){0, NULL});
+        add_cast(list, NULL, earlier->meta, safety_between(dtype->format, earlier->format), 0,
+                 cast_numbers, (PyType_Slot){0, NULL});
     }
     PyArray_DTypeMeta *const texts[] = {&PyArray_BytesDType, &PyArray_UnicodeDType,
                                         &PyArray_StringDType};
@@ -259,27 +360,4 @@ void ho_list_casts(ho_cast_list *list) {
         add_cast(list, texts[i], NULL, NPY_UNSAFE_CASTING, flags, ho_cast_from_text,
                  (PyType_Slot){NPY_METH_resolve_descriptors, ho_resolve_from_text});
     }
-}
-
-static void copy_bits(void *from, void *to, npy_intp count, void *Py_UNUSED(from_array),
-                      void *Py_UNUSED(to_array)) {
-    memmove(to, from, 2 * (size_t)count);
-}
-
-/* Once both dtypes exist, only the legacy interface can add a cast between them. */
-PyObject *ho_add_peer_casts(PyObject *Py_UNUSED(module), PyObject *descr) {
-    PyArray_Descr *theirs = (PyArray_Descr *)descr;
-    const ho_dtype *ours = PyArray_DescrCheck(descr) ? ho_find_dtype(theirs) : NULL;
-    if (!ours || !PyTypeNum_ISUSERDEF(theirs->type_num) || ours->meta == NPY_DTYPE(theirs)) {
-        Py_RETURN_FALSE;
-    }
-    PyArray_Descr *const pair[] = {ours->meta->singleton, theirs};
-    for (int from = 0; from < 2; from++) {
-        const int to = pair[!from]->type_num;
-        if (PyArray_RegisterCastFunc(pair[from], to, copy_bits) < 0 ||
-            PyArray_RegisterCanCast(pair[from], to, NPY_NOSCALAR) < 0) {
-            return NULL;
-        }
-    }
-    Py_RETURN_TRUE;
 }

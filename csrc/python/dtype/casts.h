@@ -4,7 +4,7 @@
 
 #include "python/dtype/dtype.h"
 
-enum { HO_MAX_CASTS = 2 * NPY_NTYPES_LEGACY + 1 };
+enum { HO_MAX_CASTS = 2 * (NPY_NTYPES_LEGACY + HO_ABSENT) + 1 };
 
 /* `specs` ends in NULL and points into `storage`. NumPy copies what it keeps of them. */
 typedef struct {
@@ -17,10 +17,8 @@ typedef struct {
     } storage[HO_MAX_CASTS];
 } ho_cast_list;
 
-/* Adds to an empty list the dtype's copy, and then its casts to and from NumPy's own. */
-void ho_list_casts(ho_cast_list *list);
-
-/* Registers casts between another package's descriptor and our dtype of the same format. */
-PyObject *ho_add_peer_casts(PyObject *module, PyObject *descr);
+/* Adds to an empty list the dtype's copy, and then its casts to and from NumPy's own and
+ * the earlier rows. */
+void ho_list_casts(const ho_dtype *dtype, ho_cast_list *list);
 
 #endif

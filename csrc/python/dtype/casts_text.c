@@ -1,7 +1,7 @@
 #include "python/dtype/casts_text.h"
 
+#include "python/dtype/code.h"
 #include "python/dtype/convert.h"
-#include "python/dtype/element.h"
 
 /* The length that NumPy gives the text of its own floats. */
 enum { TEXT_LENGTH = 32 };
@@ -36,9 +36,11 @@ NPY_CASTING ho_resolve_from_text(struct PyArrayMethodObject_tag *Py_UNUSED(metho
 
 int ho_cast_to_text(PyArrayMethod_Context *context, char *const *data, const npy_intp *count,
                     const npy_intp *strides, NpyAuxData *Py_UNUSED(auxdata)) {
+    const ho_dtype *dtype = ho_dtype_of(context->descriptors[0]);
     int status = 0;
     for (npy_intp i = 0; i < *count && status == 0; i++) {
-        PyObject *text = ho_bf16_to_text(ho_load_element(data[0] + i * strides[0], false));
+        PyObject *text =
+            ho_code_to_text(dtype, ho_load_code(dtype, data[0] + i * strides[0], false));
         status = text ? PyArray_Pack(context->descriptors[1], data[1] + i * strides[1], text) : -1;
         Py_XDECREF(text);
     }
@@ -46,7 +48,8 @@ int ho_cast_to_text(PyArrayMethod_Context *context, char *const *data, const npy
 }
 
 /* A missing string is NaN if the dtype's marker is like NaN, and an error unless it is a string. */
-static PyObject *load_variable_string(PyArray_StringDTypeObject *descr, const char *element) {
+static PyObject *load_variable_string(PyArray_StringDTypeObject *descr, const char *element,
+                                      const ho_dtype *dtype) {
     npy_static_string string = descr->default_string;
     npy_string_allocator *allocator = NpyString_acquire_allocator(descr);
     const int missing =
@@ -68,9 +71,9 @@ static PyObject *load_variable_string(PyArray_StringDTypeObject *descr, const ch
     }
     if (descr->na_object && !descr->has_string_na) {
         return PyErr_Format(PyExc_ValueError,
-                            "the missing value %R cannot be cast to bfloat16; replace it, or use "
+                            "the missing value %R cannot be cast to %s; replace it, or use "
                             "StringDType(na_object=np.nan)",
-                            descr->na_object);
+                            descr->na_object, ho_info(dtype->format).name);
     }
     return descr->na_object ? Py_NewRef(descr->na_object) : PyUnicode_FromString("");
 }
@@ -78,19 +81,21 @@ static PyObject *load_variable_string(PyArray_StringDTypeObject *descr, const ch
 int ho_cast_from_text(PyArrayMethod_Context *context, char *const *data, const npy_intp *count,
                       const npy_intp *strides, NpyAuxData *Py_UNUSED(auxdata)) {
     PyArray_Descr *descr = context->descriptors[0];
+    const ho_dtype *dtype = ho_dtype_of(context->descriptors[1]);
     for (npy_intp i = 0; i < *count; i++) {
         char *element = data[0] + i * strides[0];
-        PyObject *text = descr->type_num == NPY_VSTRING
-                             ? load_variable_string((PyArray_StringDTypeObject *)descr, element)
-                             : PyArray_Scalar(element, descr, NULL);
+        PyObject *text =
+            descr->type_num == NPY_VSTRING
+                ? load_variable_string((PyArray_StringDTypeObject *)descr, element, dtype)
+                : PyArray_Scalar(element, descr, NULL);
         double value;
-        uint16_t bits;
-        const int status = text ? ho_object_to_double(text, &value) : -1;
+        uint16_t code;
+        const int status = text ? ho_object_to_double(dtype, text, &value) : -1;
         Py_XDECREF(text);
-        if (status < 0 || ho_round_and_report(value, &bits) < 0) {
+        if (status < 0 || ho_round_and_report(dtype, value, &code) < 0) {
             return -1;
         }
-        ho_store_element(data[1] + i * strides[1], bits, false);
+        ho_store_code(dtype, data[1] + i * strides[1], code, false);
     }
     return 0;
 }

@@ -3,11 +3,12 @@
 
 #include "python/dtype/array_functions.h"
 #include "python/dtype/casts.h"
+#include "python/dtype/code.h"
 #include "python/dtype/constants.h"
 #include "python/dtype/convert.h"
 #include "python/dtype/dot.h"
-#include "python/dtype/element.h"
 #include "python/dtype/numpy24.h"
+#include "python/dtype/peers.h"
 #include "python/dtype/promotion.h"
 #include "python/dtype/scalar.h"
 #include "python/dtype/sort.h"
@@ -27,36 +28,52 @@ static PyArray_Descr *ensure_canonical(PyArray_Descr *descr) {
 
 /* A Python float, as for NumPy's own floats: this is what item() and tolist() give. */
 static PyObject *get_item(PyArray_Descr *descr, char *data) {
-    const uint16_t bits = ho_load_element(data, PyDataType_ISBYTESWAPPED(descr));
-    return PyFloat_FromDouble(ho_element_value(bits));
+    const ho_dtype *dtype = ho_dtype_of(descr);
+    return PyFloat_FromDouble(
+        ho_code_value(dtype, ho_load_code(dtype, data, PyDataType_ISBYTESWAPPED(descr))));
 }
 
 static int set_item(PyArray_Descr *descr, PyObject *object, char *data) {
-    uint16_t bits;
+    const ho_dtype *dtype = ho_dtype_of(descr);
+    uint16_t code;
     double value;
     if (Py_IS_TYPE(object, descr->typeobj)) {
-        bits = ((ho_scalar *)object)->bits;
-        value = ho_element_value(bits);
-    } else if (ho_object_to_double(object, &value) < 0 || ho_round_and_report(value, &bits) < 0) {
+        code = ((ho_scalar *)object)->bits;
+        value = ho_code_value(dtype, code);
+    } else if (ho_object_to_double(dtype, object, &value) < 0 ||
+               ho_round_and_report(dtype, value, &code) < 0) {
         return -1;
     }
     ho_note_element(data, value);
-    ho_store_element(data, bits, PyDataType_ISBYTESWAPPED(descr));
+    ho_store_code(dtype, data, code, PyDataType_ISBYTESWAPPED(descr));
     return 0;
 }
 
-/* In the legacy forms the array is NULL for a native element that stands alone. */
-static PyArray_Descr *descr_of(void *array) {
-    return array ? PyArray_DESCR((PyArrayObject *)array) : ho_bfloat16_descr();
+/* In the legacy forms the array is NULL for a native element that stands alone, so each format has
+ * functions of its own. */
+static PyArray_Descr *descr_of(void *array, ho_format format) {
+    const ho_dtype *dtype = ho_dtypes;
+    while (dtype->format != format) {
+        dtype++;
+    }
+    return array ? PyArray_DESCR((PyArrayObject *)array) : dtype->meta->singleton;
 }
 
-static PyObject *legacy_get_item(void *data, void *array) {
-    return get_item(descr_of(array), data);
-}
+#define LEGACY_ITEMS(with, NAME, ...)                                                              \
+    static PyObject *get_##NAME(void *data, void *array) {                                         \
+        return get_item(descr_of(array, HO_##NAME), data);                                         \
+    }                                                                                              \
+    static int set_##NAME(PyObject *value, void *data, void *array) {                              \
+        return set_item(descr_of(array, HO_##NAME), value, data);                                  \
+    }
+LEGACY_ITEMS(, BF16, )
+HO_NARROW_FORMATS(LEGACY_ITEMS, )
 
-static int legacy_set_item(PyObject *value, void *data, void *array) {
-    return set_item(descr_of(array), value, data);
-}
+#define LEGACY_ROW(with, NAME, ...) [HO_##NAME] = {get_##NAME, set_##NAME},
+static const struct {
+    PyArray_GetItemFunc *get;
+    PyArray_SetItemFunc *set;
+} legacy_items[HO_ABSENT] = {LEGACY_ROW(, BF16, ) HO_NARROW_FORMATS(LEGACY_ROW, )};
 
 /* The other byte order is spelt as in __array_interface__. Both are keys of np.sctypeDict. */
 static PyObject *name_or_swapped(PyObject *self, const char *format, bool full) {
@@ -89,17 +106,23 @@ static PyGetSetDef descr_attributes[] = {
     {NULL, NULL, NULL, NULL, NULL},
 };
 
-/* From NumPy 2.6 on, np.isdtype knows a float by this base class. It is on the heap, and so must
- * its subclasses be. Before that, NumPy's metaclass does not let Python make one. */
+/* From NumPy 2.6 on, np.isdtype knows a float by a base class. That is on the heap, and so must its
+ * subclasses be. Before that, NumPy's metaclass does not let Python make one. The first class that
+ * this makes is ho_base_dtype. */
 static PyTypeObject *make_float_class(const char *name, newfunc new) {
+    PyTypeObject *base = (PyTypeObject *)ho_base_dtype;
+    const unsigned flags = Py_TPFLAGS_DEFAULT | (base ? 0 : Py_TPFLAGS_BASETYPE);
 #if PY_VERSION_HEX >= 0x030c0000
     if (PyArray_RUNTIME_VERSION >= NUMPY_2_6_API_VERSION) {
         PyType_Slot slots[] = {
-            {Py_tp_base, &PyArray_FloatAbstractDType}, {Py_tp_new, new}, {Py_tp_str, descr_str},
-            {Py_tp_getset, descr_attributes},          {0, NULL},
+            {Py_tp_base, base ? base : (PyTypeObject *)&PyArray_FloatAbstractDType},
+            {Py_tp_new, new},
+            {Py_tp_str, descr_str},
+            {Py_tp_getset, descr_attributes},
+            {0, NULL},
         };
-        PyType_Spec spec = {name, sizeof(_PyArray_LegacyDescr), 0,
-                            Py_TPFLAGS_DEFAULT | Py_TPFLAGS_IMMUTABLETYPE, slots};
+        PyType_Spec spec = {name, sizeof(_PyArray_LegacyDescr), 0, flags | Py_TPFLAGS_IMMUTABLETYPE,
+                            slots};
         return (PyTypeObject *)PyType_FromMetaclass(&PyArrayDTypeMeta_Type, NULL, &spec, NULL);
     }
 #endif
@@ -110,9 +133,9 @@ static PyTypeObject *make_float_class(const char *name, newfunc new) {
     *type = (PyTypeObject){
         .ob_base = {PyObject_HEAD_INIT(&PyArrayDTypeMeta_Type) 0},
         .tp_name = name,
-        .tp_base = &PyArrayDescr_Type,
+        .tp_base = base ? base : &PyArrayDescr_Type,
         .tp_basicsize = sizeof(_PyArray_LegacyDescr),
-        .tp_flags = Py_TPFLAGS_DEFAULT,
+        .tp_flags = flags,
         .tp_new = new,
         .tp_str = descr_str,
         .tp_getset = descr_attributes,
@@ -131,14 +154,15 @@ static PyArray_DTypeMeta *make_class(const char *name, newfunc new) {
 }
 
 static int register_class(ho_dtype *dtype) {
-    dtype->functions = (PyArray_ArrFuncs){.getitem = legacy_get_item, .setitem = legacy_set_item};
-    ho_fill_array_functions(&dtype->functions);
+    dtype->functions = (PyArray_ArrFuncs){.getitem = legacy_items[dtype->format].get,
+                                          .setitem = legacy_items[dtype->format].set};
+    ho_fill_array_functions(dtype);
     dtype->proto = (PyArray_DescrProto){
         .ob_base = {.ob_type = &PyArrayDescr_Type},
         .typeobj = &dtype->scalar_type,
         .kind = dtype->kind,
         .type = dtype->character,
-        .byteorder = '=',
+        .byteorder = ho_is_narrow(dtype->format) ? '|' : '=',
         .elsize = ho_format_size(dtype->format),
         .alignment = ho_format_size(dtype->format),
         /* NumPy's mark of a shared descriptor. Without it, unpickling a byte-swapped one would
@@ -158,7 +182,7 @@ static int register_class(ho_dtype *dtype) {
         {0, NULL},
     };
     ho_cast_list casts = {.count = 0};
-    ho_list_casts(&casts);
+    ho_list_casts(dtype, &casts);
     PyArrayDTypeMeta_Spec spec = {
         .typeobj = &dtype->scalar_type,
         .flags = NPY_DT_NUMERIC,
@@ -175,6 +199,9 @@ static int register_class(ho_dtype *dtype) {
 static int add_dtype(PyObject *module, ho_dtype *dtype) {
     PyOS_snprintf(dtype->full_name, sizeof dtype->full_name, "halfops.%s",
                   ho_info(dtype->format).name);
+    if (ho_is_narrow(dtype->format)) {
+        ho_tabulate_codes(dtype);
+    }
     if (ho_ready_scalar_type(dtype) < 0 ||
         !(dtype->meta = make_class(dtype->class_name, descr_new)) || register_class(dtype) < 0 ||
         ho_add_sort_methods(dtype) < 0 ||
@@ -219,7 +246,7 @@ static int add_swapped_type(PyObject *module) {
         {0, NULL},
     };
     ho_cast_list casts = {.count = 0};
-    ho_list_casts(&casts);
+    ho_list_casts(&ho_dtypes[0], &casts);
     PyArrayMethod_Spec *copy_alone[] = {casts.specs[0], NULL};
     PyArrayDTypeMeta_Spec spec = {.typeobj = &scalar_type, .casts = copy_alone, .slots = slots};
     PyArray_DTypeMeta *meta = make_class("halfops._core.SwappedDType", new_swapped_descr);
@@ -229,12 +256,43 @@ static int add_swapped_type(PyObject *module) {
     return PyModule_AddType(module, &scalar_type);
 }
 
+/* For each row: its scalar type, bits, exponent bits, DLPack code and whether it has infinities. */
+static PyObject *formats(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(ignored)) {
+    PyObject *rows = PyList_New(0);
+    for (size_t i = 0; rows && i < ho_dtype_count; i++) {
+        const ho_format_info info = ho_info(ho_dtypes[i].format);
+        PyObject *row =
+            Py_BuildValue("OiiiO", &ho_dtypes[i].scalar_type, info.bits, info.exponent,
+                          info.dlpack_code, info.specials == HO_IEEE_SPECIALS ? Py_True : Py_False);
+        if (!row || PyList_Append(rows, row) < 0) {
+            Py_CLEAR(rows);
+        }
+        Py_XDECREF(row);
+    }
+    return rows;
+}
+
 static PyMethodDef methods[] = {
-    {"add_peer_casts", ho_add_peer_casts, METH_O, NULL},
+    {"formats", formats, METH_NOARGS, NULL},
+    {"add_peer_casts", ho_add_peer_casts, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
 
+static PyObject *refuse_instance(PyTypeObject *type, PyObject *Py_UNUSED(args),
+                                 PyObject *Py_UNUSED(kwargs)) {
+    return PyErr_Format(PyExc_TypeError, "%s is abstract; use a dtype such as halfops.bfloat16",
+                        type->tp_name);
+}
+
 int ho_init_dtype(PyObject *module) {
+    PyTypeObject *base = make_float_class("halfops._core.AbstractDType", refuse_instance);
+    if (!base) {
+        return -1;
+    }
+    /* As for NumPy's own abstract classes, this is all the registration that there is. */
+    ho_base_dtype = (PyArray_DTypeMeta *)base;
+    ho_base_dtype->type_num = -1;
+    ho_base_dtype->flags = NPY_DT_ABSTRACT;
     for (size_t i = 0; i < ho_dtype_count; i++) {
         if (add_dtype(module, &ho_dtypes[i]) < 0) {
             return -1;

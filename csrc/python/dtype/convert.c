@@ -1,24 +1,30 @@
 /* A source is first rounded to a double. That misleads the second rounding only when the double is
- * halfway between two bfloat16 values, and then the source is compared with it exactly. */
+ * halfway between two values of the dtype, and then the source is compared with it exactly. */
 #include "python/dtype/convert.h"
 
 #include <float.h>
 #include <numpy/arrayscalars.h>
 
-#include "python/dtype/element.h"
-
-static bool is_halfway(double value) {
-    const uint32_t bits = ho_f32_bits(ho_f32_round_to_odd(value));
-    return (bits & 0xffff) == 0x8000;
-}
+#include "python/dtype/code.h"
 
 /* The neighbour of larger size for a positive direction, of smaller for a negative. */
 static double nudge(double value, int direction) {
     return ho_f64_from_bits(ho_f64_bits(value) + (uint64_t)(int64_t)direction);
 }
 
-/* Breaks the tie when `text` was read as `*value`. No halfway point is near a power of ten, so the
- * significant digits decide; it has at most 97 of them. */
+static bool is_halfway(const ho_dtype *dtype, double value) {
+    const uint16_t beyond_bfloat16 = (uint16_t)ho_f32_bits(ho_f32_round_to_odd(value));
+    if (!ho_is_narrow(dtype->format)) {
+        return beyond_bfloat16 == 0x8000;
+    }
+    /* Their halfway points are bfloat16 values. */
+    return !beyond_bfloat16 && value != 0 && isfinite(value) &&
+           ho_round_to_code(dtype, nudge(value, 1), NULL) !=
+               ho_round_to_code(dtype, nudge(value, -1), NULL);
+}
+
+/* Breaks the tie when `text` was read as `*value`. They are so close that the significant digits
+ * decide; a halfway point has at most 97 of them. */
 static int break_tie_by_digits(PyObject *text, double *value) {
     char *exact = PyOS_double_to_string(fabs(*value), 'e', 100, 0, NULL);
     if (!exact) {
@@ -40,19 +46,21 @@ static int break_tie_by_digits(PyObject *text, double *value) {
     if (!difference) {
         difference = next[strspn(next, "0")] == 'e' ? 0 : -1;
     }
-    *value = nudge(*value, difference);
+    /* The text is 99.9..., just under a halfway point that is a power of ten. */
+    const bool shorter = difference == 8 && next == first + 1;
+    *value = nudge(*value, shorter ? -1 : difference);
     PyMem_Free(exact);
     return 0;
 }
 
-static int text_to_double(PyObject *object, double *value) {
+static int text_to_double(const ho_dtype *dtype, PyObject *object, double *value) {
     PyObject *number = PyFloat_FromString(object);
     if (!number) {
         return -1;
     }
     *value = PyFloat_AS_DOUBLE(number);
     Py_DECREF(number);
-    if (!is_halfway(*value)) {
+    if (!is_halfway(dtype, *value)) {
         return 0;
     }
     PyObject *text = PyUnicode_Check(object) ? Py_NewRef(object)
@@ -81,13 +89,13 @@ static int compare_exactly(PyObject *object, double value, int *order) {
     return 0;
 }
 
-static int number_to_double(PyObject *object, double *value) {
+static int number_to_double(const ho_dtype *dtype, PyObject *object, double *value) {
     int order;
     PyObject *number = PyNumber_Float(object);
     if (number) {
         *value = PyFloat_AS_DOUBLE(number);
         Py_DECREF(number);
-        if (is_halfway(*value)) {
+        if (is_halfway(dtype, *value)) {
             if (compare_exactly(object, *value, &order) < 0) {
                 return -1;
             }
@@ -107,7 +115,7 @@ static int number_to_double(PyObject *object, double *value) {
     return -1;
 }
 
-int ho_object_to_double(PyObject *object, double *value) {
+int ho_object_to_double(const ho_dtype *dtype, PyObject *object, double *value) {
     if (PyFloat_Check(object)) {
         *value = PyFloat_AS_DOUBLE(object);
         return 0;
@@ -116,42 +124,48 @@ int ho_object_to_double(PyObject *object, double *value) {
         *value = NAN;
         return 0;
     }
-    return PyUnicode_Check(object) || PyBytes_Check(object) ? text_to_double(object, value)
-                                                            : number_to_double(object, value);
+    return PyUnicode_Check(object) || PyBytes_Check(object)
+               ? text_to_double(dtype, object, value)
+               : number_to_double(dtype, object, value);
 }
 
-int ho_round_and_report(double value, uint16_t *bits) {
-    *bits = ho_bf16_from_f64(value);
-    if ((*bits & 0x7fff) == 0x7f80 && isfinite(value)) {
-        return PyUFunc_GiveFloatingpointErrors("cast", NPY_FPE_OVERFLOW);
-    }
-    return 0;
+int ho_round_and_report(const ho_dtype *dtype, double value, uint16_t *code) {
+    unsigned flags;
+    *code = ho_round_to_code(dtype, value, &flags);
+    const int error = flags & HO_FP_OVERFLOW ? NPY_FPE_OVERFLOW : NPY_FPE_INVALID;
+    return flags ? PyUFunc_GiveFloatingpointErrors("cast", error) : 0;
 }
 
-/* The double nearest to the shortest decimal that reads as `size`, which is positive and finite;
- * -1 on failure. Four digits are always enough. From 100 to 1000 the exact integer is no longer. */
-static double shortest_decimal(uint16_t size, int *digits) {
+/* The double nearest to the shortest decimal that reads as the bfloat16 `size`, which is a positive
+ * and finite value of the dtype; -1 on failure. Four digits are always enough. Under 1000, fewer
+ * than the integer part has would be no shorter. */
+static double shortest_decimal(const ho_dtype *dtype, uint16_t size, int *digits) {
     const double value = ho_element_value(size);
-    for (*digits = value >= 100 && value < 1000 ? 3 : 1;; ++*digits) {
+    const double above = 1 + ldexp(1, -2 - ho_info(dtype->format).fraction);
+    for (*digits = value < 1000 ? 1 + (value >= 10) + (value >= 100) : 1;; ++*digits) {
         /* Above a power of two the gap is twice that below, so a farther decimal may do there. */
         for (int attempt = 0; attempt < (size & 0x7f ? 1 : 2); attempt++) {
-            char *text = PyOS_double_to_string(value * (attempt ? 1 + 0x1p-9 : 1), 'e', *digits - 1,
-                                               0, NULL);
+            char *text =
+                PyOS_double_to_string(value * (attempt ? above : 1), 'e', *digits - 1, 0, NULL);
             double decimal = -1;
             PyObject *object = text ? PyUnicode_FromString(text) : NULL;
-            const bool failed = !object || text_to_double(object, &decimal) < 0;
+            const bool failed = !object || text_to_double(dtype, object, &decimal) < 0;
             Py_XDECREF(object);
             PyMem_Free(text);
-            if (failed || ho_bf16_from_f64(decimal) == size) {
-                return failed ? -1 : decimal;
+            if (failed) {
+                return -1;
+            }
+            unsigned flags;
+            if (ho_widen_code(dtype, ho_round_to_code(dtype, decimal, &flags)) == size && !flags) {
+                return decimal;
             }
         }
     }
 }
 
 /* The notation is that of float16: positional from 1e-4 to 1e3. */
-PyObject *ho_bf16_to_text(uint16_t bits) {
-    const uint16_t size = bits & 0x7fff;
+PyObject *ho_code_to_text(const ho_dtype *dtype, uint16_t code) {
+    const uint16_t bits = ho_widen_code(dtype, code), size = bits & 0x7fff;
     if (size > 0x7f80) {
         return PyUnicode_FromString("nan");
     }
@@ -160,7 +174,7 @@ PyObject *ho_bf16_to_text(uint16_t bits) {
         return PyUnicode_FromFormat("%s%s", sign, size ? "inf" : "0.0");
     }
     int digits;
-    const double decimal = shortest_decimal(size, &digits);
+    const double decimal = shortest_decimal(dtype, size, &digits);
     if (decimal < 0) {
         return NULL;
     }
@@ -175,10 +189,11 @@ PyObject *ho_bf16_to_text(uint16_t bits) {
 /* Reads the number at the start of the text, or leaves `*end` there and returns -1. NumPy calls the
  * two readers below without the GIL, and raises an error of its own when they fail. */
 static int read_number(const char *text, char **end, void *element, PyArray_Descr *descr) {
+    const ho_dtype *dtype = ho_dtype_of(descr);
     const PyGILState_STATE state = PyGILState_Ensure();
     double value = PyOS_string_to_double(text, end, NULL);
     int status = *end == text || PyErr_Occurred() ? -1 : 0;
-    if (status == 0 && is_halfway(value)) {
+    if (status == 0 && is_halfway(dtype, value)) {
         PyObject *digits = PyUnicode_FromStringAndSize(text, *end - text);
         status = digits ? break_tie_by_digits(digits, &value) : -1;
         Py_XDECREF(digits);
@@ -186,7 +201,8 @@ static int read_number(const char *text, char **end, void *element, PyArray_Desc
     PyErr_Clear();
     PyGILState_Release(state);
     if (status == 0) {
-        ho_store_element(element, ho_bf16_from_f64(value), PyDataType_ISBYTESWAPPED(descr));
+        ho_store_code(dtype, element, ho_round_to_code(dtype, value, NULL),
+                      PyDataType_ISBYTESWAPPED(descr));
     }
     return status;
 }

@@ -18,10 +18,17 @@ typedef struct {
     PyTypeObject scalar_type;
     PyArray_ArrFuncs functions;
     PyArray_DescrProto proto;
+    /* For each code of a narrow format: its value as a bfloat16, and its place in ascending and in
+     * descending order. */
+    uint16_t widened[256];
+    uint8_t ranks[2][256];
 } ho_dtype;
 
 extern ho_dtype ho_dtypes[];
 extern const size_t ho_dtype_count;
+
+/* The abstract base of all their classes, so that one promoter serves every row. */
+extern PyArray_DTypeMeta *ho_base_dtype;
 
 /* The class of the first row, which alone has arithmetic. */
 #define ho_bfloat16_dtype (*ho_dtypes[0].meta)
@@ -42,8 +49,9 @@ static inline ho_dtype *ho_dtype_of(PyArray_Descr *descr) {
  * ml_dtypes', in either byte order. NULL for any other. */
 ho_dtype *ho_find_dtype(PyArray_Descr *descr);
 
-static inline bool ho_is_any_bfloat16(PyArray_Descr *descr) {
-    return ho_find_dtype(descr) == &ho_dtypes[0];
+/* The same for the array that NumPy hands to a legacy function. */
+static inline ho_dtype *ho_dtype_of_array(void *array) {
+    return ho_find_dtype(PyArray_DESCR((PyArrayObject *)array));
 }
 
 #endif

@@ -1,8 +1,10 @@
 #include "python/dtype/promotion.h"
 
 #include "python/dtype/dtype.h"
+#include "python/dtype/peers.h"
 
-/* The smallest dtype that holds every value of both, with Python's scalars weak. Of several
+/* The smallest dtype that holds every value of both, with Python's scalars weak. A narrow
+ * one counts as bfloat16 beside anything but those and itself. Of several
  * operands NumPy picks one that answers, and asks it about all the rest. So this answers even where
  * the other would, as for object. */
 PyArray_DTypeMeta *ho_common_dtype(PyArray_DTypeMeta *self, PyArray_DTypeMeta *other) {
@@ -11,13 +13,16 @@ PyArray_DTypeMeta *ho_common_dtype(PyArray_DTypeMeta *self, PyArray_DTypeMeta *o
         (twin && twin->meta == self)) {
         return NPY_DT_NewRef(self);
     }
+    if (twin || ho_is_peer(other->type_num)) {
+        return NPY_DT_NewRef(&ho_bfloat16_dtype);
+    }
     if (other == &PyArray_PyComplexDType) {
         return NPY_DT_NewRef(&PyArray_CFloatDType);
     }
     switch (other->type_num) {
     case NPY_BOOL:
     case NPY_BYTE:
-    case NPY_UBYTE: return NPY_DT_NewRef(self);
+    case NPY_UBYTE: return NPY_DT_NewRef(&ho_bfloat16_dtype);
     case NPY_HALF:
     case NPY_SHORT:
     case NPY_USHORT: return NPY_DT_NewRef(&PyArray_FloatDType);

@@ -4,19 +4,29 @@
 
 #include <numpy/arrayscalars.h>
 
+#include "python/dtype/code.h"
 #include "python/dtype/convert.h"
-#include "python/dtype/element.h"
-
-static double value_of(PyObject *self) { return ho_element_value(((ho_scalar *)self)->bits); }
 
 /* The row of a scalar type, or of a subclass of one. */
 static ho_dtype *dtype_of(PyTypeObject *type) {
+    for (size_t i = 0; i < ho_dtype_count; i++) {
+        if (type == &ho_dtypes[i].scalar_type) {
+            return &ho_dtypes[i];
+        }
+    }
     ho_dtype *dtype = ho_dtypes;
-    while (type != &dtype->scalar_type && !PyType_IsSubtype(type, &dtype->scalar_type)) {
+    while (!PyType_IsSubtype(type, &dtype->scalar_type)) {
         dtype++;
     }
     return dtype;
 }
+
+/* The bfloat16 of the same value. */
+static uint16_t widened(PyObject *self) {
+    return ho_widen_code(dtype_of(Py_TYPE(self)), ((ho_scalar *)self)->bits);
+}
+
+static double value_of(PyObject *self) { return ho_element_value(widened(self)); }
 
 static PyObject *from_bits(ho_dtype *dtype, uint16_t bits) {
     ho_scalar *scalar = PyObject_New(ho_scalar, &dtype->scalar_type);
@@ -29,7 +39,8 @@ static PyObject *from_bits(ho_dtype *dtype, uint16_t bits) {
 static PyObject *from_number(ho_dtype *dtype, PyObject *object) {
     double value;
     uint16_t bits;
-    if (ho_object_to_double(object, &value) < 0 || ho_round_and_report(value, &bits) < 0) {
+    if (ho_object_to_double(dtype, object, &value) < 0 ||
+        ho_round_and_report(dtype, value, &bits) < 0) {
         return NULL;
     }
     return from_bits(dtype, bits);
@@ -38,8 +49,14 @@ static PyObject *from_number(ho_dtype *dtype, PyObject *object) {
 PyObject *ho_new_scalar(ho_dtype *dtype, PyObject *args, PyObject *kwargs) {
     static char *positional[] = {"", NULL};
     PyObject *object = Py_False;
-    if (!PyArg_ParseTupleAndKeywords(args, kwargs, "|O:bfloat16", positional, &object)) {
-        return NULL;
+    if (PyTuple_GET_SIZE(args) == 1 && !kwargs) {
+        object = PyTuple_GET_ITEM(args, 0);
+    } else {
+        char format[32];
+        PyOS_snprintf(format, sizeof format, "|O:%s", ho_info(dtype->format).name);
+        if (!PyArg_ParseTupleAndKeywords(args, kwargs, format, positional, &object)) {
+            return NULL;
+        }
     }
     if (PyFloat_CheckExact(object) || PyLong_Check(object)) {
         return from_number(dtype, object);
@@ -62,7 +79,9 @@ static PyObject *scalar_new(PyTypeObject *type, PyObject *args, PyObject *kwargs
     return result;
 }
 
-static PyObject *scalar_str(PyObject *self) { return ho_bf16_to_text(((ho_scalar *)self)->bits); }
+static PyObject *scalar_str(PyObject *self) {
+    return ho_code_to_text(dtype_of(Py_TYPE(self)), ((ho_scalar *)self)->bits);
+}
 
 /* With np.printoptions(legacy="1.25"), scalars show no type. np.True_ is the quickest to ask. */
 static PyObject *scalar_repr(PyObject *self) {
@@ -78,19 +97,20 @@ static PyObject *scalar_repr(PyObject *self) {
 /* The buffer protocol has no code for the format, so the item is opaque bytes, as np.void's is. */
 static int scalar_buffer(PyObject *self, Py_buffer *view, int flags) {
     ho_scalar *scalar = (ho_scalar *)self;
-    if (PyBuffer_FillInfo(view, self, &scalar->bits, sizeof scalar->bits, true, flags) < 0) {
+    const int size = ho_format_size(dtype_of(Py_TYPE(self))->format);
+    if (PyBuffer_FillInfo(view, self, &scalar->bits, size, true, flags) < 0) {
         return -1;
     }
     view->ndim = 0;
     view->shape = view->strides = NULL;
     view->itemsize = view->len;
-    view->format = flags & PyBUF_FORMAT ? "2x" : NULL;
+    view->format = flags & PyBUF_FORMAT ? (size == 2 ? "2x" : "1x") : NULL;
     return 0;
 }
 
 static PyObject *scalar_float(PyObject *self) { return PyFloat_FromDouble(value_of(self)); }
 static PyObject *scalar_int(PyObject *self) { return PyLong_FromDouble(value_of(self)); }
-static int scalar_bool(PyObject *self) { return (((ho_scalar *)self)->bits & 0x7fff) != 0; }
+static int scalar_bool(PyObject *self) { return (widened(self) & 0x7fff) != 0; }
 
 static Py_hash_t scalar_hash(PyObject *self) {
     if (isnan(value_of(self))) {
@@ -102,10 +122,13 @@ static Py_hash_t scalar_hash(PyObject *self) {
     return hash;
 }
 
-/* A finite bfloat16, or a Python number that weak promotion makes one. */
+static PyNumberMethods number_methods;
+
+/* One of our scalars that is finite, or a Python number that weak promotion makes a bfloat16. */
 static bool plain_operand(PyObject *object, double *value) {
     uint16_t bits;
-    if (Py_IS_TYPE(object, &ho_dtypes[0].scalar_type)) {
+    if (Py_TYPE(object)->tp_as_number == &number_methods &&
+        Py_TYPE(object)->tp_base == &PyFloatingArrType_Type) {
         *value = value_of(object);
         return isfinite(*value);
     }
@@ -159,11 +182,11 @@ static PyObject *scalar_divide(PyObject *a, PyObject *b) {
 }
 
 static PyObject *scalar_negative(PyObject *self) {
-    return from_bits(dtype_of(Py_TYPE(self)), ((ho_scalar *)self)->bits ^ 0x8000);
+    return from_bits(&ho_dtypes[0], widened(self) ^ 0x8000);
 }
 
 static PyObject *scalar_absolute(PyObject *self) {
-    return from_bits(dtype_of(Py_TYPE(self)), ((ho_scalar *)self)->bits & 0x7fff);
+    return from_bits(&ho_dtypes[0], widened(self) & 0x7fff);
 }
 
 static PyObject *scalar_compare(PyObject *self, PyObject *other, int operation) {
@@ -209,7 +232,7 @@ static PyObject *scalar_round(PyObject *self, PyObject *args, PyObject *kwargs) 
     }
     PyObject *rounded = as_float_does(self, "__round__", digits);
     if (rounded && digits != Py_None) {
-        Py_SETREF(rounded, from_number(dtype_of(Py_TYPE(self)), rounded));
+        Py_SETREF(rounded, from_number(&ho_dtypes[0], rounded));
     }
     return rounded;
 }

@@ -4,7 +4,8 @@
 
 #include "python/dtype/dtype.h"
 
-/* NumPy expects the value of a user scalar straight after the object's header. */
+/* NumPy expects the value of a user scalar straight after the object's header. A narrow code is
+ * the low byte, which comes first on every target. */
 typedef struct {
     PyObject ob_base;
     uint16_t bits;

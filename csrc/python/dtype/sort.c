@@ -2,6 +2,7 @@
 #include "python/dtype/sort.h"
 
 #include "loops/sort.h"
+#include "loops/sort_bytes.h"
 #include "python/dtype/element.h"
 
 /* NPY_SORT_DESCENDING, which NumPy has from 2.5 on. */
@@ -23,17 +24,46 @@ static int argmin(void *data, npy_intp count, npy_intp *index, void *Py_UNUSED(a
     return 0;
 }
 
-/* NumPy turns a failure of either of these into a MemoryError. */
+static int compare_narrow(const void *a, const void *b, void *array) {
+    const uint8_t *ranks = ho_dtype_of_array(array)->ranks[0];
+    const int left = ranks[*(const uint8_t *)a], right = ranks[*(const uint8_t *)b];
+    return (left > right) - (left < right);
+}
+
+static int argmax_narrow(void *data, npy_intp count, npy_intp *index, void *array) {
+    *index = ho_find_last_rank(data, count, ho_dtype_of_array(array)->ranks[0]);
+    return 0;
+}
+
+static int argmin_narrow(void *data, npy_intp count, npy_intp *index, void *array) {
+    *index = ho_find_last_rank(data, count, ho_dtype_of_array(array)->ranks[1]);
+    return 0;
+}
+
+/* NumPy turns a failure of any of these into a MemoryError. */
 static int argsort_for_lexsort(void *data, npy_intp *indices, npy_intp count,
                                void *Py_UNUSED(array)) {
     return ho_argsort(data, indices, count, false) ? 0 : -1;
 }
 
+static int argsort_narrow_for_lexsort(void *data, npy_intp *indices, npy_intp count, void *array) {
+    return ho_argsort_bytes(data, indices, count, ho_dtype_of_array(array)->ranks[0]) ? 0 : -1;
+}
+
 static int sort_or_argsort(PyArrayMethod_Context *context, char *const *data, const npy_intp *count,
                            const npy_intp *Py_UNUSED(strides), NpyAuxData *Py_UNUSED(auxdata)) {
     const int flags = ((PyArrayMethod_SortParameters *)context->parameters)->flags;
+    const bool in_place = NPY_DTYPE(context->descriptors[1]) != &PyArray_IntpDType;
+    const ho_dtype *dtype = ho_dtype_of(context->descriptors[0]);
+    if (ho_is_narrow(dtype->format)) {
+        const uint8_t *ranks = dtype->ranks[(flags & DESCENDING) != 0];
+        uint8_t *codes = (uint8_t *)data[0];
+        const bool done = in_place ? ho_sort_bytes(codes, *count, ranks)
+                                   : ho_argsort_bytes(codes, (npy_intp *)data[1], *count, ranks);
+        return done ? 0 : -1;
+    }
     uint16_t *values = (uint16_t *)data[0];
-    const bool done = NPY_DTYPE(context->descriptors[1]) != &PyArray_IntpDType
+    const bool done = in_place
                           ? ho_sort(values, *count, flags & DESCENDING, flags & NPY_SORT_STABLE)
                           : ho_argsort(values, (npy_intp *)data[1], *count, flags & DESCENDING);
     return done ? 0 : -1;
@@ -50,11 +80,13 @@ static int get_loop(PyArrayMethod_Context *Py_UNUSED(context), int Py_UNUSED(ali
     return 0;
 }
 
-void ho_fill_order_functions(PyArray_ArrFuncs *functions) {
-    functions->compare = compare;
-    functions->argmax = argmax;
-    functions->argmin = argmin;
-    functions->argsort[NPY_STABLESORT] = argsort_for_lexsort;
+void ho_fill_order_functions(ho_dtype *dtype) {
+    PyArray_ArrFuncs *functions = &dtype->functions;
+    const bool narrow = ho_is_narrow(dtype->format);
+    functions->compare = narrow ? compare_narrow : compare;
+    functions->argmax = narrow ? argmax_narrow : argmax;
+    functions->argmin = narrow ? argmin_narrow : argmin;
+    functions->argsort[NPY_STABLESORT] = narrow ? argsort_narrow_for_lexsort : argsort_for_lexsort;
 }
 
 int ho_add_sort_methods(ho_dtype *dtype) {

@@ -4,7 +4,7 @@
 
 #include "python/dtype/dtype.h"
 
-void ho_fill_order_functions(PyArray_ArrFuncs *functions);
+void ho_fill_order_functions(ho_dtype *dtype);
 /* Returns 0, or -1 with an exception set. */
 int ho_add_sort_methods(ho_dtype *dtype);
 

@@ -33,7 +33,7 @@ static PyArray_DTypeMeta *refuse_text(void) {
     return NULL;
 }
 
-/* A new reference to the common type of the inputs, one of which is bfloat16, or NULL with an
+/* A new reference to the common type of the inputs, one of which is ours, or NULL with an
  * exception set. bfloat16 goes first, so that NumPy asks it about all the others. */
 static PyArray_DTypeMeta *common_type(PyObject *ufunc, PyArray_DTypeMeta *const given[]) {
     const int inputs = ((PyUFuncObject *)ufunc)->nin;
@@ -57,7 +57,7 @@ static int promote_uniform(PyObject *ufunc, PyArray_DTypeMeta *const given[],
         type = reducer && reducer->widens ? &PyArray_FloatDType : &ho_bfloat16_dtype;
         if (ho_has_cumulative_loop(ufunc)) {
             answer(ufunc, given, fixed, chosen, type, type);
-            Py_SETREF(chosen[1], NPY_DT_NewRef(given[1]));
+            Py_SETREF(chosen[1], NPY_DT_NewRef(&ho_bfloat16_dtype));
             return 0;
         }
     }
@@ -102,6 +102,12 @@ static int promote_ldexp(PyObject *ufunc, PyArray_DTypeMeta *const given[],
     return 0;
 }
 
+/* If that gives no loop, as with dtype=np.float32, NumPy's own rules find one. */
+static int promote_unary(PyObject *ufunc, PyArray_DTypeMeta *const given[],
+                         PyArray_DTypeMeta *const fixed[], PyArray_DTypeMeta *chosen[]) {
+    return answer(ufunc, given, fixed, chosen, &ho_bfloat16_dtype, NULL);
+}
+
 int ho_add_promoter(PyObject *ufunc, unsigned inputs, PyArrayMethod_PromoterFunction *promoter) {
     const int operands = ((PyUFuncObject *)ufunc)->nargs;
     PyObject *pattern = PyTuple_New(operands);
@@ -109,7 +115,7 @@ int ho_add_promoter(PyObject *ufunc, unsigned inputs, PyArrayMethod_PromoterFunc
         return -1;
     }
     for (int i = 0; i < operands; i++) {
-        PyObject *type = inputs >> i & 1 ? (PyObject *)&ho_bfloat16_dtype : Py_None;
+        PyObject *type = inputs >> i & 1 ? (PyObject *)ho_base_dtype : Py_None;
         PyTuple_SET_ITEM(pattern, i, Py_NewRef(type));
     }
     PyObject *capsule = PyCapsule_New((void *)promoter, "numpy._ufunc_promoter", NULL);
@@ -121,9 +127,12 @@ int ho_add_promoter(PyObject *ufunc, unsigned inputs, PyArrayMethod_PromoterFunc
 
 int ho_add_promoters(PyObject *ufunc, const char *types) {
     const PyUFuncObject *self = (PyUFuncObject *)ufunc;
-    /* NumPy casts to bool for the logical functions, and one input needs no promotion. */
-    if (self->nin == 1 || strncmp(self->name, "logical_", 8) == 0 || types[1] == 'q') {
+    /* NumPy casts to bool for the logical functions. */
+    if (strncmp(self->name, "logical_", 8) == 0 || types[1] == 'q') {
         return 0;
+    }
+    if (self->nin == 1) {
+        return ho_add_promoter(ufunc, 1, promote_unary);
     }
     if (types[1] == 'i') {
         return ho_add_promoter(ufunc, 1, promote_ldexp);
