@@ -91,6 +91,14 @@ def optimizers(name: str) -> list[Row]:
     ]
 
 
+def averaging(classes: Any, average: Any, current: Any) -> Call:
+    return functools.partial(classes.get_ema_multi_avg_fn(), [average], [current], 1)
+
+
+def our_averaging(*arrays: np.ndarray) -> Call:
+    return averaging(halfops.torch, *(torch.from_dlpack(halfops.to_dlpack(x)) for x in arrays))
+
+
 def fused_adagrad(param: Any, grad: Any, state_sum: Any) -> Call:
     """The kernel behind Adagrad(fused=True), without the optimizer's Python."""
     options = {"lr": 0.01, "lr_decay": 0.0, "weight_decay": 0.0, "eps": 1e-10, "maximize": False}
@@ -145,7 +153,9 @@ MINOR = [
     level("testing.ulp_distance", (X, X), ULP_DISTANCE),
 ]
 if torch:
+    EMA: Calls = {OURS: our_averaging, TORCH: functools.partial(averaging, torch.optim.swa_utils)}
     MINOR += [
+        level("torch.get_ema_multi_avg_fn", (X, X), EMA, prepares=True),
         exchanged("asarray", viewed_by(halfops.asarray), viewed_by(torch.Tensor.numpy)),
         exchanged(
             "to_dlpack",

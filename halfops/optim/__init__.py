@@ -15,6 +15,8 @@ __all__ = ["SGD", "Adagrad", "Adam", "AdamW", "Lion"]
 class Adam(_base.Optimizer):
     """`torch.optim.Adam`'s algorithm, for a list or a dict of arrays that are in one place.
 
+    `params` may also be a list of groups: dicts with such arrays under "params", and any options.
+
     `rounding` says how a 16-bit weight keeps updates that are smaller than its last place:
     "stochastic" keeps them on average; "remainder" keeps them exactly, in 2 more bytes for each
     bfloat16 weight; "nearest" loses them. `state_dtype` is that of the moments, float32 or

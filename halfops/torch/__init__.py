@@ -2,6 +2,8 @@
 
 # Pickles name a class by its module, so the public ones are defined here.
 
+from collections.abc import Callable
+from functools import partial
 from typing import ClassVar
 
 import torch
@@ -9,10 +11,11 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from halfops._arguments import real
 from halfops.optim import _algorithms, _options
-from halfops.torch import _base
+from halfops.torch import _averaging, _base
 
-__all__ = ["SGD", "Adagrad", "Adam", "AdamW", "Lion"]
+__all__ = ["SGD", "Adagrad", "Adam", "AdamW", "Lion", "get_ema_multi_avg_fn"]
 
 # Earlier releases export only DLPack's unversioned capsules, which do not permit writing.
 if [int(number) for number in torch.__version__.split(".")[:2]] < [2, 9]:
@@ -171,3 +174,14 @@ class Lion(_base.Optimizer):
         shard_group: "dist.ProcessGroup | None" = None,
     ) -> None:
         super().__init__(params, **_options.given_options(locals()))
+
+
+def get_ema_multi_avg_fn(decay: float = 0.999, *, seed: int = 0) -> Callable[..., None]:
+    """Return a `multi_avg_fn` for `torch.optim.swa_utils.AveragedModel`, as torch's namesake does.
+
+    It rounds 16-bit averages stochastically, so that they do not stall. `seed` fixes the bits.
+    """
+    rate = real("decay", decay)
+    if not 0 <= rate <= 1:
+        raise ValueError(f"decay is {decay!r}; it must be from 0 to 1")
+    return partial(_averaging.update_averages, rate, _options.CHECKS["seed"]("seed", seed))

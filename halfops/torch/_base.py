@@ -2,7 +2,8 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from itertools import repeat
 from typing import Any, ClassVar
 
@@ -13,8 +14,9 @@ from torch.nn.parameter import Parameter, is_lazy
 from torch.optim.optimizer import ParamsT
 
 from halfops.optim import _actions, _algorithms, _clipping, _options, _stored
+from halfops.optim._masters import pick
 from halfops.optim._options import Options
-from halfops.torch import _batches, _in_backward, _shards, _state, _state_dict
+from halfops.torch import _batches, _foreign, _in_backward, _masters, _shards, _state, _state_dict
 from halfops.torch._state_dict import FORMAT_VERSION
 from halfops.torch._step import Step
 
@@ -103,6 +105,33 @@ class Optimizer(torch.optim.Optimizer, _clipping.Record):
             )
         return _in_backward.Handle(self, self._in_backward)
 
+    @torch.no_grad()
+    def float32_params(self) -> Any:
+        """Return float32 copies of the weights, each with its remainder if it has one.
+
+        They are in a dict if the optimizer was given named parameters, and otherwise in a list.
+        """
+        keys = _masters.keys_of(self.param_groups)
+        masters = [_masters.joined(param, self.state.get(param, {})) for param in self._params()]
+        return dict(zip(keys, masters, strict=True)) if isinstance(keys[0], str) else masters
+
+    @torch.no_grad()
+    def load_float32_params(self, values: Sequence[Tensor] | Mapping[str, Tensor], /) -> None:
+        """Set the weights, and their remainders, from tensors as `float32_params` gives them.
+
+        A weight without a remainder is rounded to nearest. The moments and the counts stay.
+        """
+        keys, params = _masters.keys_of(self.param_groups), list(self._params())
+        tensors = pick(values, keys)
+        for key, value, param in zip(keys, tensors, params, strict=True):
+            _masters.check(f"values[{key!r}]", value, param)
+        states = self._states_for_remainders()
+        for param, state in states.items():
+            self.state[param].clear()
+            self.state[param].update(state)
+        for value, param in zip(tensors, params, strict=True):
+            _masters.load(param, self.state.get(param, {}), value)
+
     def state_dict(self) -> dict[str, Any]:
         """Return the options and the state. As in torch, the moments are not copies."""
 
@@ -176,6 +205,24 @@ class Optimizer(torch.optim.Optimizer, _clipping.Record):
                     # A dtype is refused by the step, since it can change until then.
                     with contextlib.suppress(TypeError):
                         self.state[param] = _state.fitted(self._algorithm, options, param, {}, str)
+
+    def _states_for_remainders(self) -> dict[Tensor, _algorithms.State]:
+        """Return fitted states for the parameters that have one, or would keep a remainder in one.
+
+        A distributed checkpoint wants a state for every parameter that trains, once any has one.
+        """
+        states, labels = {}, _batches.Labels(self.param_groups)
+        each = [self._checked(group) for group in self.param_groups]
+        exact = any(options["rounding"] == "remainder" for options in each)
+        for index, options in enumerate(each):
+            first = _batches.first_position(self.param_groups, index)
+            for position, param in enumerate(self.param_groups[index]["params"], first):
+                frozen = isinstance(param, Parameter) and not param.requires_grad
+                if (old := self.state.get(param, {})) or (exact and not frozen):
+                    old = _foreign.adopted(self._algorithm, options, old)
+                    label = partial(labels, position)
+                    states[param] = _state.fitted(self._algorithm, options, param, old, label)
+        return states
 
     @torch.compiler.disable
     def _update(self, unscale: float) -> None:

@@ -51,9 +51,14 @@ def local_gradient(param: Any, grad: Any) -> Any:
     return local.wait() if hasattr(local, "wait") else local
 
 
+def local_tensor(tensor: Any) -> Any:
+    """Return this rank's part of a DTensor, or a plain tensor itself."""
+    return tensor.to_local() if is_dtensor(tensor) else tensor
+
+
 def local_state(state: State) -> State:
     """Return this rank's part of each array of a DTensor's state."""
-    return {name: value.to_local() if is_dtensor(value) else value for name, value in state.items()}
+    return {name: local_tensor(value) for name, value in state.items()}
 
 
 def sum_over(group: Any, value: float, near: torch.device | None) -> float:

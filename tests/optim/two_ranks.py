@@ -291,6 +291,26 @@ def fsdp2_steps_in_backward():
 
 
 @scenario
+def fsdp2_loads_and_gives_float32_weights():
+    wide = new_model(torch.float32)
+    for source in wide, sharded_model(torch.float32):
+        model = sharded_model(torch.bfloat16)
+        optimizer = halfops.torch.SGD(model.named_parameters(), rounding="remainder")
+        optimizer.load_float32_params(source.state_dict())
+        assert torch.equal(whole(optimizer.float32_params().values()), whole(wide.parameters()))
+
+
+@scenario
+def shards_of_an_average_have_their_own_streams():
+    mesh = init_device_mesh("cpu", (2,))
+    for placement in Shard(0), Replicate():
+        average = distribute_tensor(ones(), mesh, [placement]).detach()
+        halfops.torch.get_ema_multi_avg_fn(1 - 2**-8)([average], [average * 2], 1)
+        assert 0.25 < (average.full_tensor() > 1).float().mean() < 0.75
+        assert torch.equal(*from_both(average.to_local())) == placement.is_replicate()
+
+
+@scenario
 def the_other_wrappers_refuse_a_step_in_backward():
     model = new_model(torch.float32)
     before, optimizer = whole(model.parameters()), halfops.torch.SGD(model.parameters())

@@ -1,0 +1,102 @@
+"""The `params` of `halfops.optim`: arrays by name or by position, and the groups that they form."""
+
+import json
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from halfops.optim._options import CHECKS, Options
+
+# Its keys under "params", and the options that it has of its own.
+Group = dict[str, Any]
+
+
+def read_params(params: Any, allowed: list[str]) -> tuple[dict[Any, object], list[Group]]:
+    """Return the arrays by key, and their groups if any. Positions run on from group to group."""
+    arrays = _by_key("params", params, 0)
+    if isinstance(params, Mapping) or not any(isinstance(x, Mapping) for x in arrays.values()):
+        return arrays, []
+    given: list[Any] = list(arrays.values())
+    arrays, groups = {}, []
+    for i, group in enumerate(given):
+        own = _own_options(f"params[{i}]", group, allowed)
+        label = f"params[{i}]['params']"
+        members = _by_key(label, group["params"], len(arrays))
+        for key in members:
+            if key in arrays:
+                raise ValueError(f"{label} has the key {key!r}; an earlier group must not have it")
+            if arrays and isinstance(key, str) != isinstance(next(iter(arrays)), str):
+                raise TypeError(
+                    f"{label} is of type {type(group['params']).__name__}; the arrays must be in "
+                    "a list in every group, or in a dict in every group"
+                )
+        arrays |= members
+        groups.append({"params": list(members), **own})
+    return arrays, groups
+
+
+def read_stored(saved: Mapping[str, Any], current: list[Group], allowed: list[str]) -> list[Group]:
+    """Return a state dict's groups, which must have the members of the current ones."""
+    label = "state_dict['groups']"
+    try:
+        stored = json.loads(str(saved["groups"])) if "groups" in saved else []
+    except ValueError:
+        stored = None
+    if not isinstance(stored, list):
+        raise ValueError(f"{label} is {saved['groups']!r}; it must be a list, as JSON text")
+    if len(stored) != len(current):
+        raise ValueError(
+            f"state_dict has {len(stored)} groups; it must have this optimizer's {len(current)}"
+        )
+    groups = []
+    for i, (group, now) in enumerate(zip(stored, current, strict=True)):
+        own, keys = _own_options(f"{label}[{i}]", group, allowed), now["params"]
+        if not isinstance(group["params"], list) or _sorted(group["params"]) != _sorted(keys):
+            raise ValueError(
+                f"{label}[{i}]['params'] is {group['params']!r}; it must have the members of this "
+                f"optimizer's group, {keys!r}"
+            )
+        groups.append({"params": keys, **own})
+    return groups
+
+
+def options_by_key(
+    options: Options, groups: list[Group], keys: Iterable[Any]
+) -> dict[Any, Options]:
+    by_key = dict.fromkeys(keys, options)
+    for group in groups:
+        by_key |= dict.fromkeys(group["params"], options | group)
+    return by_key
+
+
+def _sorted(keys: list[Any]) -> list[str]:
+    return sorted(map(repr, keys))
+
+
+def _own_options(label: str, group: Any, allowed: list[str]) -> Options:
+    if not isinstance(group, Mapping):
+        raise TypeError(
+            f"{label} is of type {type(group).__name__}; among groups, it must be a dict too"
+        )
+    if "params" not in group:
+        raise ValueError(f"{label} has no key 'params', under which a group has its arrays")
+    names = [name for name in group if name != "params"]
+    for name in names:
+        if name not in allowed:
+            raise ValueError(
+                f"{label} has the key {name!r}; each must be 'params' or one of "
+                f"{', '.join(allowed)}"
+            )
+    return {name: CHECKS[name](name, group[name]) for name in names}
+
+
+def _by_key(label: str, params: Any, first: int) -> dict[Any, object]:
+    if isinstance(params, Mapping):
+        for name in params:
+            if not isinstance(name, str):
+                raise TypeError(f"{label} has the key {name!r}; every key must be a str")
+        return dict(params)
+    if hasattr(params, "shape") or isinstance(params, set) or not isinstance(params, Iterable):
+        raise TypeError(
+            f"{label} is of type {type(params).__name__}; it must be a list or a dict of arrays"
+        )
+    return dict(enumerate(params, first))

@@ -1,0 +1,50 @@
+"""A float32 weight as a bfloat16 one and a remainder, for both modules. As in csrc/core/step.h.
+
+`xp` is NumPy or torch.
+"""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from halfops.optim import _stored
+
+
+def join(xp: Any, widened: Any, remainder: Any) -> Any:
+    """Return the float32 weights. One that no longer fits its old remainder stands alone."""
+    joined = xp.asarray(widened.view(xp.int32) + remainder).view(xp.float32)
+    return xp.where(xp.isnan(joined), widened, joined)
+
+
+def split(xp: Any, master: Any) -> tuple[Any, Any]:
+    """Return the bfloat16 weights in float32, and the remainders in int32."""
+    bits = xp.where(xp.isnan(master), math.nan, master).view(xp.int32)
+    high = xp.asarray((bits + 0x8000) & -0x10000)
+    return high.view(xp.float32), bits - high
+
+
+def check_value(label: str, shape: Any, dtype: str, wanted: Any) -> None:
+    if dtype not in ("float32", "bfloat16", "float16"):
+        raise TypeError(f"{label} has dtype {dtype}; it must be float32, bfloat16 or float16")
+    if tuple(shape) != tuple(wanted):
+        raise ValueError(
+            f"{label} has shape {tuple(shape)}; it must have the shape of its parameter, "
+            f"{tuple(wanted)}"
+        )
+
+
+def pick(values: Any, keys: list[Any]) -> list[Any]:
+    """Return the value for each name, or each position. A checkpoint may have other names too."""
+    named = isinstance(keys[0], str)
+    if not isinstance(values, Mapping if named else (list, tuple)):
+        kind = (
+            "a dict, since the parameters have" if named else "a list, since the parameters have no"
+        )
+        raise TypeError(f"values is of type {type(values).__name__}; it must be {kind} names")
+    if named:
+        _stored.require_keys("values", values, keys)
+    elif len(values) != len(keys):
+        raise ValueError(
+            f"values has length {len(values)}; it must have one for each parameter, {len(keys)}"
+        )
+    return [values[key] for key in keys]
