@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import halfops
-from backends import require_cuda
+from backends import require_cuda, require_two_devices
 from cuda_driver import EMULATED, LEGACY_STREAM, PER_THREAD_STREAM, Stream, emulator
 from halfops import _core
 from oracles import assert_same_values, peer
@@ -347,8 +347,7 @@ def test_tables_of_calls_that_are_still_queued():
 
 
 def test_second_device():
-    if halfops.cuda.device_count() < 2:
-        pytest.skip("needs two devices")
+    require_two_devices()
     x = halfops.cuda.to_device(integers(1), "cuda:1")
     total = halfops.sum(x)
     assert x.device == total.device == "cuda:1"

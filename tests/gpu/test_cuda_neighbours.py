@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import halfops
-from backends import require_cuda
+from backends import require_cuda, require_two_devices
 from cuda_driver import EMULATED, LEGACY_STREAM, Stream, context, emulator
 from halfops.cuda import to_device
 
@@ -25,8 +25,7 @@ def _cuda():
 
 @pytest.fixture
 def _two_devices():
-    if halfops.cuda.device_count() < 2:
-        pytest.skip("needs two devices")
+    require_two_devices()
 
 
 def shared(array):

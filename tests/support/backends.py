@@ -28,6 +28,13 @@ def require_cuda():
     pytest.skip("CUDA is not available")
 
 
+def require_two_devices():
+    """Skips the test on a machine with fewer. The emulator has two, so there it fails."""
+    require_cuda()
+    if halfops.cuda.device_count() < 2:
+        (pytest.fail if CUDA_MODE == "emulated" else pytest.skip)("needs two devices")
+
+
 def map_arrays(function, value):
     """Applies `function` to each NumPy array in a nest of lists, tuples and dicts."""
     if isinstance(value, np.ndarray):
