@@ -132,7 +132,7 @@ HO_DEVICE void map_pack(const ho_map &map, const Pack<N> &a, const Pack<N> &b, c
 template <int N> HO_DEVICE void map_dense(const ho_map_launch &p, const ho_map &map) {
     const int64_t sizes[] = {ho_format_size(map.formats[0]), ho_format_size(map.formats[1]),
                              ho_format_size(map.formats[2])};
-    if (piece_number(blockIdx.x, HO_MAP_PACKS, HO_MAP_PACKS - 1) * N + N <= p.count) {
+    if ((blockIdx.x + (int64_t)1) * HO_MAP_PACKS * HO_BLOCK_THREADS * N <= p.count) {
         Pack<N> a[HO_MAP_PACKS], b[HO_MAP_PACKS];
         HO_UNROLL
         for (int i = 0; i < HO_MAP_PACKS; i++) {
@@ -148,9 +148,10 @@ template <int N> HO_DEVICE void map_dense(const ho_map_launch &p, const ho_map &
         }
         return;
     }
+    /* In a last block that is not full, neighbouring threads take neighbouring elements. */
     HO_ROLLED
     for (int i = 0; i < HO_MAP_PACKS * N; i++) {
-        const int64_t at = piece_number(blockIdx.x, HO_MAP_PACKS, i / N) * N + i % N;
+        const int64_t at = piece_number(blockIdx.x, HO_MAP_PACKS * N, i);
         if (at < p.count) {
             const int64_t offsets[] = {at * sizes[0], at * sizes[1], at * sizes[2]};
             map_element(map, p.data, offsets, p.first_index + (uint32_t)at);

@@ -98,6 +98,26 @@ template <ho_accumulation A, ho_format F> HO_DEVICE void reduce_rows(const ho_re
     }
 }
 
+/* Files a segment of a folded column under its true column. The first takes the ragged row. */
+template <ho_accumulation A, ho_format F>
+HO_DEVICE void emit_folded(const ho_reduce_launch &p, int64_t column, unsigned segment,
+                           ho_partial total) {
+    if (segment == 0 && column < p.ragged) {
+        Pack<1> last;
+        last.load(F, p.in + (p.length * p.outputs + column) * ho_format_size(F));
+        prepare<A>(last, F, p.how.preparation);
+        make_batch<1, 1>(1, [&last](int, int) {
+            return last.get(F, 0);
+        }).template add_to<A>(total, p.length, 0);
+    }
+    const unsigned width = (unsigned)p.outputs / p.fold, phase = (unsigned)column / width;
+    if (A == HO_ARG_EXTREME) {
+        total.count = total.count * p.fold + phase;
+    }
+    p.partials[((int64_t)((unsigned)column % width) * p.fold + phase) * p.segments + segment] =
+        total;
+}
+
 /* Outputs that are contiguous and aligned in the input: a thread takes several at once. */
 template <ho_accumulation A, ho_format F> HO_DEVICE void reduce_columns(const ho_reduce_launch &p) {
     constexpr int U = HO_COLUMN_BATCH, W = HO_COLUMN_WIDTH;
@@ -123,23 +143,62 @@ template <ho_accumulation A, ho_format F> HO_DEVICE void reduce_columns(const ho
     for (int w = 0; w < W; w++) {
         const ho_partial total = merge_team<A>(totals[w], role.low, HO_BLOCK_THREADS);
         if (first < p.outputs && role.member == 0) {
-            emit<A>(p, first + w, (first + w) * p.segments + role.segment, total);
+            if (p.fold > 1) {
+                emit_folded<A, F>(p, first + w, role.segment, total);
+            } else {
+                emit<A>(p, first + w, (first + w) * p.segments + role.segment, total);
+            }
         }
     }
 }
 
+/* Copies a block's short rows to shared memory as vectors, and returns them there. Read where they
+ * are, each sector would be fetched once for each element of a row. */
+template <ho_format F> HO_DEVICE const char *stage_short_rows(const ho_reduce_launch &p) {
+    constexpr int COLUMN_VECTORS =
+        HO_SHORT_OUTPUTS * HO_BLOCK_THREADS * ho_format_size(F) / HO_VECTOR_BYTES;
+    constexpr int U = HO_SHORT_LENGTH * COLUMN_VECTORS / HO_BLOCK_THREADS;
+    __shared__ uint4 tile[U * HO_BLOCK_THREADS];
+    const int64_t count = p.length * COLUMN_VECTORS;
+    const char *from = p.in + blockIdx.x * count * HO_VECTOR_BYTES;
+    Pack<4> vectors[U] = {};
+    HO_UNROLL
+    for (int u = 0; u < U; u++) {
+        if (piece_number(0, U, u) < count) {
+            vectors[u].load(HO_F32, from + piece_number(0, U, u) * HO_VECTOR_BYTES);
+        }
+    }
+    HO_UNROLL
+    for (int u = 0; u < U; u++) {
+        vectors[u].store(HO_F32, (char *)&tile[piece_number(0, U, u)]);
+    }
+    __syncthreads();
+    return (const char *)tile;
+}
+
 /* Rows of a few elements: a thread takes several outputs whole, to have enough loads in flight. */
 template <ho_accumulation A, ho_format F> HO_DEVICE void reduce_short(const ho_reduce_launch &p) {
-    constexpr int U = HO_SHORT_LENGTH;
+    constexpr int U = HO_SHORT_LENGTH, SIZE = ho_format_size(F);
     const int length = (int)p.length;
     Pack<1> packs[HO_SHORT_OUTPUTS][U];
-    HO_UNROLL
-    for (int i = 0; i < HO_SHORT_OUTPUTS; i++) {
-        const int64_t output = ho_min(piece_number(blockIdx.x, HO_SHORT_OUTPUTS, i), p.outputs - 1);
-        const char *row = p.in + offset_of(p.axes, p.kept, output, 0);
+    const auto load_row = [&](int i, const char *row, int64_t step) {
         HO_UNROLL
         for (int u = 0; u < U; u++) {
-            packs[i][u].load(F, row + (u < length ? u : 0) * p.axes[p.kept].strides[0]);
+            packs[i][u].load(F, row + (u < length ? u : 0) * step);
+        }
+    };
+    if (p.vectors && (blockIdx.x + (int64_t)1) * HO_SHORT_OUTPUTS * HO_BLOCK_THREADS <= p.outputs) {
+        const char *tile = stage_short_rows<F>(p);
+        HO_UNROLL
+        for (int i = 0; i < HO_SHORT_OUTPUTS; i++) {
+            load_row(i, tile + piece_number(0, HO_SHORT_OUTPUTS, i) * length * SIZE, SIZE);
+        }
+    } else {
+        HO_UNROLL
+        for (int i = 0; i < HO_SHORT_OUTPUTS; i++) {
+            const int64_t output =
+                ho_min(piece_number(blockIdx.x, HO_SHORT_OUTPUTS, i), p.outputs - 1);
+            load_row(i, p.in + offset_of(p.axes, p.kept, output, 0), p.axes[p.kept].strides[0]);
         }
     }
     HO_UNROLL

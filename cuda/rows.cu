@@ -5,11 +5,20 @@
 #include "pack.cuh"
 #include "partials.cuh"
 
+/* One array serves every accumulation. */
+HO_DEVICE ho_partial *posted_partials() {
+    __shared__ ho_partial posted[HO_BLOCK_THREADS];
+    return posted;
+}
+
 /* Merges a partial over the team, and gives every member the same result. */
 template <ho_accumulation A> HO_DEVICE ho_partial share(ho_partial partial, const Role &role) {
-    __shared__ ho_partial posted[HO_BLOCK_THREADS];
+    ho_partial *posted = posted_partials();
     const int high = role.low * role.team, from_first = role.member * role.low;
-    partial = merge_team<A>(partial, role.low, high < HO_WARP ? high : HO_WARP);
+    HO_ROLLED
+    for (int distance = role.low; distance < high && distance < HO_WARP; distance *= 2) {
+        partial = ho_merge(A, partial, exchange<A>(partial, distance));
+    }
     if (high <= HO_WARP) {
         return exchange<A>(partial, from_first);
     }

@@ -68,7 +68,14 @@ typedef struct {
     unsigned tiles, segments;
     int along_bits;
     bool by_columns;
-    bool vectors; /* The innermost reduced axis is contiguous; and aligned, if there are others. */
+    /* The innermost reduced axis is contiguous; and aligned, if there are others. Short rows are
+     * also one aligned run together. */
+    bool vectors;
+    /* Columns that are not whole units are read as those of a matrix `fold` times as wide, which
+     * `outputs`, `length` and the axes describe. The `ragged` elements after it are a last row, and
+     * a true column gets `fold` times `segments` partials. */
+    int fold;
+    int64_t ragged;
     int kept, reduced;
     ho_reduce_axis axes[HO_MAX_DIMS + 1]; /* the kept ones, then the reduced; outermost first */
 } ho_reduce_launch;

@@ -21,8 +21,37 @@ static void describe(ho_reduce_launch *p, const ho_reduce_plan *plan) {
     const int size = ho_format_size(plan->how.in);
     const bool one_run = plan->reduced.ndim == 1 && plan->reduced.strides[0] == size;
     p->by_columns = plan->by_columns;
+    p->fold = 1;
+    p->ragged = 0;
     p->vectors = !p->by_columns && plan->length > HO_VECTOR_BYTES / size &&
                  (one_run || ho_has_aligned_runs(&plan->reduced, &plan->kept, HO_VECTOR_BYTES));
+}
+
+/* Whether the input is one run from an aligned address, with `inner` varying faster than `outer`.
+ */
+static bool is_matrix(const ho_array *outer, const ho_array *inner) {
+    const int size = ho_format_size(inner->format);
+    return outer->ndim == 1 && inner->ndim == 1 && inner->strides[0] == size &&
+           outer->strides[0] == inner->shape[0] * size &&
+           (uintptr_t)inner->data % HO_VECTOR_BYTES == 0;
+}
+
+/* Below this many rows, the partials of folded columns would be much of the traffic. */
+enum { FOLDED_LENGTH = 2048 };
+
+/* Joins as few rows of a matrix as make whole units of columns, if that pays. */
+static bool fold_columns(ho_reduce_launch *p, const ho_reduce_plan *plan) {
+    _Static_assert(HO_COLUMN_WIDTH == 4, "two or four rows make whole units");
+    if (!is_matrix(&plan->reduced, &plan->kept) || p->length < FOLDED_LENGTH ||
+        p->outputs > INT32_MAX / HO_COLUMN_WIDTH) {
+        return false;
+    }
+    p->fold = p->outputs % 2 ? 4 : 2;
+    p->ragged = p->length % p->fold * p->outputs;
+    p->axes[0].length = p->outputs *= p->fold;
+    p->axes[1].length = p->length /= p->fold;
+    p->axes[1].strides[0] *= p->fold;
+    return true;
 }
 
 /* A few tiles get as many segments as fill the device once. More tiles get enough for a last,
@@ -44,10 +73,12 @@ void ho_queue_reduction(ho_gpu_call *call, void *stream, const ho_reduce_plan *p
     ho_reduce_launch p;
     describe(&p, plan);
     const int size = ho_format_size(p.how.in);
-    const bool wide = p.by_columns && ho_has_aligned_runs(&plan->kept, &plan->reduced,
-                                                          (int64_t)HO_COLUMN_WIDTH * size);
+    const bool wide = p.by_columns && (ho_has_aligned_runs(&plan->kept, &plan->reduced,
+                                                           (int64_t)HO_COLUMN_WIDTH * size) ||
+                                       fold_columns(&p, plan));
     p.partials = partials;
     if (!wide && p.reduced == 1 && p.length <= HO_SHORT_LENGTH) {
+        p.vectors = is_matrix(&plan->kept, &plan->reduced);
         ho_gpu_launch(call, load(call, HO_SHORT_ROWS, p.how),
                       ho_ceil_div(p.outputs, (int64_t)HO_SHORT_OUTPUTS * HO_BLOCK_THREADS), stream,
                       &p, sizeof p);
@@ -64,7 +95,7 @@ void ho_queue_reduction(ho_gpu_call *call, void *stream, const ho_reduce_plan *p
     const int64_t tiles = ho_ceil_div(lanes, HO_BLOCK_THREADS >> p.along_bits);
     p.tiles = (unsigned)tiles;
     p.segments = (unsigned)choose_segments(tiles, batches >> p.along_bits, kernel.capacity);
-    if (p.segments == 1) {
+    if (p.segments == 1 && p.fold == 1) {
         ho_gpu_launch(call, kernel, tiles, stream, &p, sizeof p);
         return;
     }
@@ -74,6 +105,9 @@ void ho_queue_reduction(ho_gpu_call *call, void *stream, const ho_reduce_plan *p
     p.partials = scratch;
     ho_gpu_launch(call, kernel, tiles * p.segments, stream, &p, sizeof p);
     p.in = (const char *)scratch;
+    p.axes[0].length /= p.fold;
+    p.outputs /= p.fold;
+    p.segments *= (unsigned)p.fold;
     p.partials = partials;
     ho_queue_merge(call, stream, &p);
     ho_gpu_free_scratch(call, scratch, stream);

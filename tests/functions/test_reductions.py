@@ -80,6 +80,21 @@ def test_rows_and_columns(backend, name, dtype):
     check(backend, name, normal((backend.scaled(70_001, 9001), 2), dtype), 0)
 
 
+@each_reduction
+def test_the_last_rows_of_a_long_narrow_matrix_count(backend, name):
+    """A GPU joins two or four rows into one, which leaves up to three over."""
+    for shape, dtype in [((2048, 3), FLOAT32), ((2051, 3), BFLOAT16), ((2049, 6), FLOAT16)]:
+        x = as_float64(normal(shape, dtype))
+        x[-1, 0] = x[-2:, 1] = x[[3, 4, -1], 2] = -99 if name.endswith("min") else 99
+        check(backend, name, array_of(x, dtype), 0)
+
+
+@each_reduction
+def test_many_rows_of_a_few_elements(backend, name):
+    for shape, dtype in [((1024, 2), FLOAT16), ((2100, 3), BFLOAT16), ((1030, 4), FLOAT32)]:
+        check(backend, name, normal(shape, dtype), 1)
+
+
 @each_layout
 @each_reduction
 def test_every_layout_and_set_of_axes(backend, name, layout):
