@@ -3,6 +3,8 @@
 Both libraries get the same CUDA tensors of random data, unless a row says DeviceArray. A time is
 the median over rounds of back-to-back calls between two CUDA events, and the rounds of the two
 libraries alternate. A missed target is reported; only a row that raises fails the run.
+
+Without a GPU, tests/gpu/test_traffic.py holds each row to its `moved_bytes` on the emulator.
 """
 
 import argparse
@@ -81,13 +83,19 @@ def along_axis(
     return Case(ours, theirs, x.nbytes + from_dlpack(ours()).nbytes)
 
 
+def long_softmax(length: int) -> Case:
+    """A row that is too long to stay on the chip must be read twice."""
+    case = along_axis("softmax", BF16, (1, length), 1)
+    return case._replace(moved_bytes=case.moved_bytes + length * BF16.itemsize)
+
+
 def elementwise(
     name: str, dtype: torch.dtype, size: int, count: int, place: Callable[..., Any] = as_is
 ) -> Case:
     inputs = [random((size,), dtype) for _ in range(count)]
     ours = functools.partial(getattr(halfops, name), *map(place, inputs))
     theirs = functools.partial(torch_function(name), *inputs)
-    return Case(ours, theirs, count * inputs[0].nbytes + theirs().nbytes)
+    return Case(ours, theirs, count * inputs[0].nbytes + from_dlpack(ours()).nbytes)
 
 
 def cast(source: torch.dtype, target: torch.dtype, size: int, rounding: str) -> Case:
@@ -164,7 +172,7 @@ def staged(name: str, size: int, count: int) -> Case:
     def theirs() -> torch.Tensor:
         return torch_function(name)(*(x.cuda() for x in inputs)).cpu()
 
-    return Case(ours, theirs, count * inputs[0].nbytes + theirs().nbytes)
+    return Case(ours, theirs, count * inputs[0].nbytes + ours().nbytes)
 
 
 def transformer_shapes(width: int, layers: int = 24) -> list[Shape]:
@@ -196,6 +204,8 @@ def rows(size: int) -> Iterator[tuple[str, Target | None, Callable[[], Case]]]:
                     target = TWICE if name == "logsumexp" else LEVEL
                     setup = case(along_axis, name, dtype, shape, axis)
                     yield f"{name} {layout} {width} {label}", target, setup
+        yield f"sum cols 3 {label}", LEVEL, case(along_axis, "sum", dtype, (size // 3, 3), 0)
+    yield "softmax one row bf16", LEVEL, case(long_softmax, size // 4)
 
     for label, dtype in DTYPES.items():
         yield f"logaddexp {label}", LEVEL, case(elementwise, "logaddexp", dtype, size, 2)

@@ -5,6 +5,7 @@
 #define HALFOPS_EMULATOR_ALLOCATIONS_H
 
 #include "grid.h"
+#include "traffic.h"
 
 #include <cstdlib>
 #include <cstring>
@@ -39,6 +40,11 @@ struct Allocations : std::map<char *, Allocation> {
         memset(memory, POISON, bytes);
         return emplace(static_cast<char *>(memory), Allocation{bytes, device}).first->first;
     }
+
+    char *add_surveyed(size_t bytes, int device) {
+        char *const memory = allocate_surveyed(bytes);
+        return memory ? emplace(memory, Allocation{bytes, device}).first->first : nullptr;
+    }
 };
 
 /* The device memory that exists at the point that the streams have reached. */
@@ -56,7 +62,9 @@ class MappedMemory {
             __asan_describe_address(memory);
             abort(); /* It was freed on a stream that did not wait for its allocation. */
         }
-        free(memory);
+        if (!is_surveyed(memory)) {
+            free(memory);
+        }
     }
 
     void open_to(int device) {
@@ -70,6 +78,9 @@ class MappedMemory {
 
   private:
     void protect(char *memory, Allocation allocation) const {
+        if (is_surveyed(memory)) {
+            return;
+        }
         if (allocation.device == accessor_) {
             __asan_unpoison_memory_region(memory, allocation.bytes);
         } else {

@@ -36,12 +36,46 @@ using emulator::blockIdx;
 using emulator::gridDim;
 using emulator::threadIdx;
 
-/* With the device's alignment, which UBSan enforces. */
+/* Hides where a pointer came from, so that an access is checked even after another to that place.
+ */
+template <typename T> [[gnu::always_inline]] inline T *opaque(T *pointer) {
+    asm volatile("" : "+r"(pointer));
+    return pointer;
+}
+
+/* As on the device, a vector is moved by one instruction, with an alignment that UBSan enforces. */
 struct alignas(8) uint2 {
+    using Words = unsigned __attribute__((vector_size(8)));
     unsigned x, y;
+
+    uint2() = default;
+    [[gnu::always_inline]] uint2(unsigned x, unsigned y) : x(x), y(y) {}
+    [[gnu::always_inline]] uint2(const uint2 &from) {
+        const Words words = *opaque((const volatile Words *)&from);
+        x = words[0], y = words[1];
+    }
+    // NOLINTNEXTLINE(performance-unnecessary-value-param): the copy is the load
+    [[gnu::always_inline]] uint2 &operator=(uint2 from) {
+        *opaque((volatile Words *)this) = Words{from.x, from.y};
+        return *this;
+    }
 };
 struct alignas(16) uint4 {
+    using Words = unsigned __attribute__((vector_size(16)));
     unsigned x, y, z, w;
+
+    uint4() = default;
+    [[gnu::always_inline]] uint4(unsigned x, unsigned y, unsigned z, unsigned w)
+        : x(x), y(y), z(z), w(w) {}
+    [[gnu::always_inline]] uint4(const uint4 &from) {
+        const Words words = *opaque((const volatile Words *)&from);
+        x = words[0], y = words[1], z = words[2], w = words[3];
+    }
+    // NOLINTNEXTLINE(performance-unnecessary-value-param): the copy is the load
+    [[gnu::always_inline]] uint4 &operator=(uint4 from) {
+        *opaque((volatile Words *)this) = Words{from.x, from.y, from.z, from.w};
+        return *this;
+    }
 };
 inline uint2 make_uint2(unsigned x, unsigned y) { return {x, y}; }
 inline uint4 make_uint4(unsigned x, unsigned y, unsigned z, unsigned w) { return {x, y, z, w}; }

@@ -3,6 +3,7 @@
 #include "allocations.h"
 #include "grid.h"
 #include "streams.h"
+#include "traffic.h"
 
 #include <algorithm>
 #include <atomic>
@@ -17,6 +18,7 @@ extern "C" {
 long long emulator_get(const char *name);
 void emulator_set(const char *name, long long value);
 void emulator_fail(const char *function, long long nth, int status);
+bool emulator_take_traffic(emulator::Traffic *oldest);
 }
 #pragma GCC visibility pop
 
@@ -60,10 +62,15 @@ struct Fault {
 struct State {
     std::mutex mutex;
     /* Settings, counters, and under each function's name the number of calls to it. */
-    std::map<std::string, long long> values = {
-        {"devices", MAX_DEVICES}, {"driver_version", CUDA_VERSION}, {"memory_bytes", 4LL << 30},
-        {"memory_pools", 1},      {"multiprocessors", 3},           {"schedule", 0},
-        {"pool_growths", 0}};
+    std::map<std::string, long long> values = {{"devices", MAX_DEVICES},
+                                               {"driver_version", CUDA_VERSION},
+                                               {"memory_bytes", 4LL << 30},
+                                               {"memory_pools", 1},
+                                               {"multiprocessors", 3},
+                                               {"schedule", 0},
+                                               {"pool_growths", 0},
+                                               {"skip_launches", 0},
+                                               {"survey", 0}};
     std::map<std::string, Fault> faults;
     CUctx_st contexts[MAX_DEVICES] = {};
     std::deque<CUmod_st> modules;
@@ -72,6 +79,7 @@ struct State {
     std::deque<CUmemPoolHandle_st> pools;
     Allocations device_memory, pinned_memory; /* As the host sees them, ahead of the streams. */
     MappedMemory mapped;
+    std::deque<Traffic> surveyed;
 } &state = *new State;
 
 std::atomic<pid_t> initialised_by;
@@ -205,11 +213,13 @@ char *address(CUdeviceptr pointer) { return reinterpret_cast<char *>(pointer); }
 char *reserve(int device, size_t bytes) {
     size_t &allocated = state.contexts[device].allocated_bytes;
     const size_t limit = state.values["memory_bytes"];
-    char *const memory = bytes <= limit && allocated <= limit - bytes
-                             ? state.device_memory.add(bytes, device)
-                             : nullptr;
-    if (memory) {
-        allocated += bytes;
+    if (bytes > limit || allocated > limit - bytes) {
+        return nullptr;
+    }
+    char *const memory = state.values["survey"] ? state.device_memory.add_surveyed(bytes, device)
+                                                : state.device_memory.add(bytes, device);
+    allocated += memory ? bytes : 0;
+    if (memory && !is_surveyed(memory)) {
         __asan_poison_memory_region(memory, bytes);
     }
     return memory;
@@ -231,6 +241,9 @@ CUresult enqueue_copy(Stream &stream, void *to, const void *from, size_t bytes,
         if (bytes && !state.device_memory.holding(address(pointer), bytes)) {
             return CUDA_ERROR_INVALID_VALUE;
         }
+    }
+    if (is_surveyed(to) || is_surveyed(from)) {
+        return enqueue_on_device(stream, [=] { copy_surveyed(to, from, bytes); });
     }
     return bytes ? enqueue_on_device(stream, [=] { memcpy(to, from, bytes); }) : CUDA_SUCCESS;
 }
@@ -255,6 +268,17 @@ void emulator_set(const char *name, long long value) {
 void emulator_fail(const char *function, long long nth, int status) {
     const std::lock_guard<std::mutex> lock(state.mutex);
     state.faults[function] = {nth ? state.values[function] + nth : 0, CUresult(status)};
+}
+
+/* False when no launch that was surveyed is left. */
+bool emulator_take_traffic(Traffic *oldest) {
+    const std::lock_guard<std::mutex> lock(state.mutex);
+    if (state.surveyed.empty()) {
+        return false;
+    }
+    *oldest = state.surveyed.front();
+    state.surveyed.pop_front();
+    return true;
 }
 
 CUresult cuInit(unsigned flags) {
@@ -399,7 +423,8 @@ CUresult cuOccupancyMaxActiveBlocksPerMultiprocessor(int *blocks, CUfunction fun
                                                      size_t) {
     return call("cuOccupancyMaxActiveBlocksPerMultiprocessor", CONTEXT, [&] {
         /* At most two, so that small inputs fill the device and take the plans of large ones. */
-        return function ? answer(blocks, std::min(function->kernel->resident_blocks, 2))
+        const int most = state.values["survey"] ? INT32_MAX : 2;
+        return function ? answer(blocks, std::min(function->kernel->resident_blocks, most))
                         : CUDA_ERROR_INVALID_HANDLE;
     });
 }
@@ -422,6 +447,15 @@ CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y, u
         }
         const char *const first = static_cast<char *>(extra[1]);
         const auto copy = std::make_shared<std::vector<char>>(first, first + bytes);
+        if (state.values["skip_launches"]) {
+            return CUDA_SUCCESS;
+        }
+        if (state.values["survey"]) {
+            return enqueue_on_device(stream, [&kernel, grid_x, copy] {
+                state.surveyed.push_back(survey_grid(kernel, grid_x, copy->data(),
+                                                     int(state.values["multiprocessors"])));
+            });
+        }
         const long long schedule = state.values["schedule"]++;
         return enqueue_on_device(stream, [&kernel, grid_x, copy, schedule] {
             run_grid(kernel, grid_x, copy->data(), schedule);

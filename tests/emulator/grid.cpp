@@ -22,6 +22,7 @@ extern "C" char __start_shared_memory[], __stop_shared_memory[];
 namespace emulator {
 
 Index threadIdx, blockIdx, gridDim;
+uint64_t warp_round;
 
 namespace {
 
@@ -40,6 +41,7 @@ struct Thread {
 struct {
     const Kernel *kernel;
     const void *parameters;
+    bool (*is_enough)();
     std::vector<unsigned> blocks, warps, lanes; /* In the order of their turns. */
     size_t block_turn, warp_turn, lane_turn;
 } grid;
@@ -83,12 +85,13 @@ Stop common_stop(const Thread *first, int count, int step) {
 bool start_next_round() {
     Thread *const warp = threads + grid.warps[grid.warp_turn] * WARP_LANES;
     grid.lane_turn = 0;
+    warp_round++;
     if (common_stop(warp, WARP_LANES, 1) == SHUFFLE) {
         std::for_each(warp, warp + WARP_LANES, [](Thread &lane) { lane.published = lane.offered; });
     } else if (++grid.warp_turn == WARPS) {
         grid.warp_turn = 0;
         if (common_stop(threads, WARPS, WARP_LANES) == RETURN) {
-            return ++grid.block_turn < grid.blocks.size();
+            return ++grid.block_turn < grid.blocks.size() && !(grid.is_enough && grid.is_enough());
         }
     }
     return true;
@@ -173,13 +176,15 @@ const Kernel *find_kernel(const char *name) {
     return found == kernels().end() ? nullptr : &found->second;
 }
 
-void run_grid(const Kernel &kernel, unsigned blocks, const void *parameters, uint64_t schedule) {
+size_t run_grid(const Kernel &kernel, unsigned blocks, const void *parameters, uint64_t schedule,
+                bool (*is_enough)()) {
     std::minstd_rand random(schedule + 1);
     arrange(grid.blocks, blocks, schedule + schedule / 3, random);
     arrange(grid.warps, WARPS, schedule, random);
     arrange(grid.lanes, WARP_LANES, schedule, random);
     grid.kernel = &kernel;
     grid.parameters = parameters;
+    grid.is_enough = is_enough;
     grid.block_turn = grid.warp_turn = grid.lane_turn = 0;
     gridDim.x = blocks;
     poison_shared_memory();
@@ -190,6 +195,7 @@ void run_grid(const Kernel &kernel, unsigned blocks, const void *parameters, uin
     fesetenv(FE_DFL_ENV);
     yield();
     fesetenv(&environment);
+    return grid.block_turn;
 }
 
 void barrier(const char *file, int line) { wait(BARRIER, file, line, 0); }

@@ -27,8 +27,14 @@ struct Registration {
 const Kernel *find_kernel(const char *name);
 
 /* Not reentrant. `schedule` picks the order of blocks, warps and lanes: any nine consecutive values
- * give every pairing of forward, backward and scattered blocks with such threads. */
-void run_grid(const Kernel &kernel, unsigned blocks, const void *parameters, uint64_t schedule);
+ * give every pairing of forward, backward and scattered blocks with such threads. If `is_enough`
+ * is true after a block, the rest are left out. Returns the number of blocks that ran. */
+size_t run_grid(const Kernel &kernel, unsigned blocks, const void *parameters, uint64_t schedule,
+                bool (*is_enough)() = nullptr);
+constexpr uint64_t SCATTERED_BLOCKS = 2;
+
+/* Changes each time that all the lanes of a warp have had their turn. */
+extern uint64_t warp_round;
 
 /* What a running kernel sees. */
 struct Index {

@@ -7,10 +7,11 @@ EMULATOR_OBJECTS := $(patsubst %,$(EMULATOR)/%.o,$(KERNELS) $(wildcard tests/emu
 CUDA_INCLUDE = $(shell nvcc --dryrun -c none.cu 2>&1 | sed -n 's/.* INCLUDES="-I\([^"]*\)".*/\1/p')
 EMULATOR_FLAGS := -std=c++17 -g1 -march=native -fPIC -fvisibility=hidden -Wall -Wextra \
 	-Werror=switch -MMD -MP -Icsrc
+# A failed address check may return, for traffic.cpp, which ends the process unless it counts it.
 KERNEL_FLAGS := -O1 -ffp-contract=off -fno-math-errno -fno-strict-aliasing -fno-exceptions \
 	-fno-threadsafe-statics -Wno-unknown-pragmas -Icuda -include tests/emulator/device.h \
 	-fsanitize=address,alignment,shift-exponent,integer-divide-by-zero -fno-sanitize-recover=all \
-	-fno-sanitize-address-use-after-scope
+	-fsanitize-recover=address -fno-sanitize-address-use-after-scope
 
 $(EMULATOR)/libcuda.so.1: $(EMULATOR_OBJECTS)
 	$(CXX) -shared -fsanitize=address,undefined -Wl,-soname,libcuda.so.1 -o $@ $^

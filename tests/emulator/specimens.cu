@@ -59,3 +59,23 @@ HO_KERNEL(specimen_sum, specimen, 1) {
 
 /* A race: what remains is the index of the thread that ran last. */
 HO_KERNEL(specimen_last_thread, specimen, 1) { *p.to = blockIdx.x * THREADS + threadIdx.x; }
+
+/* For the count of sectors. A thread copies a word from `p.flawed` times as far along. */
+HO_KERNEL(specimen_strided, specimen, 1) {
+    const long long i = blockIdx.x * THREADS + threadIdx.x;
+    p.to[i] = p.from[i * p.flawed % p.count];
+}
+
+/* A quarter of the threads each update a vector in place, `p.flawed` times. */
+HO_KERNEL(specimen_passes, specimen, 1) {
+    uint4 *const place = (uint4 *)p.to + (size_t)blockIdx.x * (THREADS / 4) + threadIdx.x;
+    for (long long pass = 0; threadIdx.x < THREADS / 4 && pass < p.flawed; pass++) {
+        const uint4 vector = *place;
+        *place = uint4{vector.y, vector.z, vector.w, vector.x};
+    }
+}
+
+/* Every warp reads the same 32 words. */
+HO_KERNEL(specimen_table, specimen, 1) {
+    p.to[blockIdx.x * THREADS + threadIdx.x] = p.from[threadIdx.x % 32];
+}

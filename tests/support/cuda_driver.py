@@ -93,9 +93,10 @@ class Stream:
 class Emulator:
     """`emulator[name]` is a setting, a counter, or the number of calls to a driver function.
 
-    Settings: devices, driver_version, memory_bytes, memory_pools, multiprocessors, and schedule,
-    which picks the next launch's order of blocks and threads. Counters: device_allocations,
-    pinned_allocations, allocated_bytes, pool_growths and context_depth.
+    Settings: devices, driver_version, memory_bytes, memory_pools, multiprocessors, skip_launches,
+    survey (see traffic.py), and schedule, which picks the next launch's order of blocks and
+    threads. Counters: device_allocations, pinned_allocations, allocated_bytes, pool_growths and
+    context_depth.
     """
 
     def __getitem__(self, name):
