@@ -34,6 +34,8 @@ class HostTensor(np.ndarray):
 class Tensor:
     """Zeros on the GPU."""
 
+    device = "cuda"
+
     def __init__(self, shape, dtype):
         self.shape, self.dtype = tuple(shape), np.dtype(dtype)
         self.nbytes = self.numel() * self.dtype.itemsize
@@ -49,6 +51,15 @@ class Tensor:
 
     def __iter__(self):
         return (Tensor(self.shape[1:], self.dtype) for _ in range(self.shape[0]))
+
+    def __mod__(self, divisor):
+        return self
+
+    def detach(self):
+        return self
+
+    def unbind(self):
+        return tuple(self)
 
     def clone(self):
         return Tensor(self.shape, self.dtype)
@@ -94,6 +105,7 @@ def import_benchmark():
     torch.randn = torch.rand = torch.zeros = torch.ones = torch.empty = new
     torch.full = lambda shape, value, **options: new(shape, **options)
     torch.randint = lambda *args, dtype=np.int64, **options: new(args[-1], dtype=dtype, **options)
+    torch.arange = functools.partial(new, dtype=np.int64)
     torch.empty_like = torch.zeros_like = torch.ones_like = torch.randn_like = Tensor.clone
     torch.from_dlpack = lambda array: Tensor(array.shape, array.dtype)
     sys.path.insert(0, str(Path(__file__).parents[2] / "benchmarks"))
