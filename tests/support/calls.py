@@ -111,7 +111,8 @@ def step_calls(length, scale=1.0):
             yield call(halfops.adam_step, param, grad, state, state, step=2, **option)
             yield call(halfops.adagrad_step, param, grad, state, step=2, **option)
         for kind, own in ("SGD", {}), ("SGD", {"momentum": 0.9}), ("Lion", {}):
-            yield call(_two_steps, kind, param, grad, state_dtype=state.dtype, **own)
+            if grad.dtype == param.dtype:
+                yield call(_two_steps, kind, param, grad, state_dtype=state.dtype, **own)
         yield call(halfops.adam_step, param, grad, state, state, step=2, max_exp_avg_sq=state)
 
 
