@@ -66,6 +66,9 @@ def run_maps(backend, dtype):
         np.testing.assert_array_equal(backend.isnan(a), np.isnan(as_float64(a)))
         calls = [("logaddexp", (a, b), {}), ("logaddexp2", (a, b), {})]
         calls.append(("weighted_sum", ([a, b[..., :1]], [0.3, -2]), {}))
+        calls.append(
+            ("weighted_sum", ([a, b[..., :1]], [0.3, -2]), {"rounding": "stochastic", "seed": 1})
+        )
         for target in *DTYPES, np.float64:
             calls.append(("cast", (a, target), {"rounding": "stochastic", "seed": 1}))
         for name, args, options in calls:
