@@ -3,8 +3,8 @@
 import numpy as np
 
 import halfops
-from libraries import ML_DTYPES, OURS, TORCH, Operand
-from rows import Row, cast, only, times
+from libraries import ML_DTYPES, OURS, TORCH, Operand, square
+from rows import Row, cast, only, times, torch
 
 IN_TORCH = ["float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz", "float8_e8m0fnu"]
 NAMES = [*IN_TORCH, "float6_e2m3fn", "float6_e3m2fn", "float4_e2m1fn"]
@@ -35,7 +35,7 @@ def rounding_row(name: str, **options: object) -> Row:
 
     operands = Operand(), Operand(dtype=E4M3, is_output=True)
     calls = only(cast(E4M3), TORCH) | {OURS: ours}
-    return Row(f"cast bfloat16 to {E4M3}, {name}", operands, calls, times({TORCH: 1}))
+    return Row(f"cast bfloat16 to {E4M3}, {name}", operands, calls)
 
 
 NARROW_HEADLINE = [
@@ -46,4 +46,16 @@ NARROW = [
     rounding_row("saturating", saturate=True),
     rounding_row("toward zero", rounding="toward_zero"),
     rounding_row("stochastic", rounding="stochastic", seed=1),
+    Row(
+        f"sum of {E4M3}",
+        (Operand(dtype=E4M3),),
+        {OURS: halfops.sum, TORCH: lambda x: x.float().sum()},
+        times({TORCH: 1}),
+    ),
+    Row(
+        f"halfops.matmul, {E4M3} matrix by vector",
+        (Operand(square, E4M3), Operand(lambda n: square(n)[1:])),
+        {OURS: halfops.matmul, TORCH: lambda w, x: w.to(torch.bfloat16) @ x},
+        times({TORCH: 1}),
+    ),
 ]

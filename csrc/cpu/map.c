@@ -42,6 +42,25 @@ static void map_block(const ho_block *block, const void *context) {
     }
 }
 
+/* For a function other than the cast, with an input that is narrow. */
+static void widen_and_map_block(const ho_block *block, const void *context) {
+    const ho_map *map = context;
+    _Alignas(64) uint16_t halves[HO_MAP_OPERANDS][4 * WIDENED];
+    ho_map widened = *map;
+    for (int64_t i = 0; i < block->count; i += (int64_t)HO_COUNT_OF(halves[0])) {
+        ho_block part = {.count = ho_min(HO_COUNT_OF(halves[0]), block->count - i)};
+        for (int k = 0; k < HO_MAP_OPERANDS && map->formats[k] != HO_ABSENT; k++) {
+            part.data[k] = block->data[k] + i * ho_format_size(map->formats[k]);
+            if (ho_is_narrow(map->formats[k])) {
+                ho_convert(HO_BF16, halves[k], map->formats[k], part.data[k], part.count);
+                part.data[k] = (char *)halves[k];
+                widened.formats[k] = HO_BF16;
+            }
+        }
+        map_block(&part, &widened);
+    }
+}
+
 typedef struct {
     ho_visitor visitor;
     int64_t task_size;
@@ -60,12 +79,18 @@ bool ho_cpu_map(const ho_map *map, const ho_array arrays[HO_MAP_OPERANDS],
     map_job job;
     ho_walk_plan(&job.walk, arrays, HO_MAP_OPERANDS,
                  ho_map_is_random(map) ? HO_INDEXED : HO_ANY_ORDER);
-    const double each = map->kind == HO_CLASSIFY ? 0.05 : map->kind == HO_CAST ? 0.15 : 1;
+    const bool narrow = ho_is_narrow(map->formats[0]) || ho_is_narrow(map->formats[1]) ||
+                        ho_is_narrow(map->formats[2]);
+    const double each = (map->kind == HO_CLASSIFY ? 0.05
+                         : map->kind == HO_CAST   ? 0.15
+                                                  : 1) +
+                        (narrow ? 0.15 : 0);
     const ho_array *out = &arrays[0];
     const bool streamed =
         job.walk.dense == job.walk.present && !out->swapped && out->data != arrays[1].data &&
         ho_is_worth_streaming(out->data, job.walk.count * ho_format_size(out->format), each);
-    job.visitor = (ho_visitor){map_block, map, .reads = ~1u, .writes = 1, .streamed = streamed};
+    job.visitor = (ho_visitor){narrow && map->kind != HO_CAST ? widen_and_map_block : map_block,
+                               map, .reads = ~1u, .writes = 1, .streamed = streamed};
     job.task_size = streamed ? STREAMED_TASK : TASK;
     const ho_work work = {map_task, &job, ho_ceil_div(job.walk.count, job.task_size),
                           each * (double)job.walk.count, interrupted};

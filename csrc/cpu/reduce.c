@@ -8,6 +8,7 @@
 #include "cpu/streaming.h"
 #include "cpu/summarize.h"
 #include "plan/copy.h"
+#include "runtime/dispatch.h"
 #include "runtime/pool.h"
 
 /* Elements in a panel of rows, or a gathered one: a second pass finds it in the first-level cache.
@@ -45,7 +46,7 @@ static void choose_panels(reduce_job *job) {
     job->by_columns =
         plan->length < HO_PANEL_MIN || (plan->by_columns && plan->outputs >= HO_PANEL_MIN);
     const ho_array *along = job->by_columns ? kept : reduced;
-    job->in_place = !along->swapped &&
+    job->in_place = !along->swapped && along->format == plan->how.in &&
                     innermost(along->strides, along) == ho_format_size(along->format) &&
                     innermost(along->shape, along) >= HO_PANEL_MIN;
     job->output_run = job->in_place ? innermost(kept->shape, kept) : plan->outputs;
@@ -107,11 +108,17 @@ static void summarize_box(const reduce_job *job, ho_box box, bool fresh, ho_part
     panel.by_columns = box.length < HO_PANEL_MIN || (job->by_columns && box.count >= HO_PANEL_MIN);
     panel.count = panel.by_columns ? (int)ho_max(box.count, HO_PANEL_MIN) : panel.count;
     const int64_t pitch = panel.by_columns ? panel.count : panel.length;
+    /* Narrow elements wait in the half of the buffer that they are not widened into. */
+    const ho_format stored = plan->kept.format;
+    const ho_tile tile = {(char *)(buffer + (ho_is_narrow(stored) ? TILE / 2 : 0)), box, pitch,
+                          panel.by_columns};
     if (panel.count > box.count) {
-        memset(buffer, 0, (size_t)(pitch * box.length * size));
+        memset(tile.buffer, 0, (size_t)(pitch * box.length * ho_format_size(stored)));
     }
-    ho_load_tile(&(ho_tile){(char *)buffer, box, pitch, panel.by_columns}, &plan->kept,
-                 &plan->reduced);
+    ho_load_tile(&tile, &plan->kept, &plan->reduced);
+    if (ho_is_narrow(stored)) {
+        ho_convert(plan->how.in, buffer, stored, tile.buffer, pitch * ho_tile_lines(tile));
+    }
     panel.data = (const char *)buffer;
     panel.stride = pitch * size;
     ho_summarize(plan->how, &panel, box.element, fresh, partials);

@@ -29,10 +29,17 @@ static void sum_block(const ho_weighted_sum *sum, int64_t elements, int64_t star
             const ho_term *term = &sum->terms[first + k];
             terms[k] = (ho_dense_term){in_place(&term->array, elements, start), term->array.format,
                                        term->weight};
+            /* Narrow elements wait in the half of the buffer that they are not widened into. */
+            const bool narrow = ho_is_narrow(term->array.format);
             if (!terms[k].data) {
                 const ho_array flat = ho_flatten_term(sum, &term->array, &dims);
-                ho_gather(gathered[k], &flat, start, count);
-                terms[k].data = (const char *)gathered[k];
+                float *buffer = gathered[k] + (narrow ? BLOCK / 2 : 0);
+                ho_gather(buffer, &flat, start, count);
+                terms[k].data = (const char *)buffer;
+            }
+            if (narrow) {
+                ho_convert(HO_BF16, gathered[k], term->array.format, terms[k].data, count);
+                terms[k] = (ho_dense_term){(const char *)gathered[k], HO_BF16, term->weight};
             }
         }
         const bool last = first + together == sum->count;

@@ -129,10 +129,41 @@ HO_INLINE unsigned encode_nearest(ho_format wide, const ho_cast *cast, const ho_
     return i < count ? flags | encode_range(cast, block, i, count) : flags;
 }
 
+/* The same for a format of powers of two, where only a normal float32 takes the short way. */
+HO_INLINE unsigned encode_scales(const ho_cast *cast, const ho_block *block) {
+    enum { VECTORS = CAST_GROUP / HO_LANES };
+    const ho_narrow format = ho_narrow_of(cast->to);
+    const int64_t size = ho_format_size(cast->from), count = block->count;
+    unsigned flags = 0;
+    int64_t i = 0;
+    for (; i + CAST_GROUP <= count; i += CAST_GROUP) {
+        const char *from = block->data[1] + size * i;
+        ho_stream_ahead(from, size * CAST_GROUP);
+        ho_stream_ahead(block->data[0] + i, CAST_GROUP);
+        vu codes[VECTORS], outside = vu_set(0);
+        HO_UNROLL for (int64_t k = 0; k < VECTORS; k++) {
+            const char *at = from + size * k * HO_LANES;
+            const vu bits = size == 2 ? vu_load_high(at) : vu_load(at);
+            const vu above = vu_sub(bits, vu_set(format.smallest_normal));
+            outside = vu_or(outside, vu_or(above, vu_sub(vu_set(format.largest_value), bits)));
+            codes[k] = vu_shr(vu_add(bits, vu_set(1u << 22)), 23);
+        }
+        if (HO_UNLIKELY(vm_bits(vu_gt_signed(vu_set(0), outside)))) {
+            flags |= encode_range(cast, block, i, i + CAST_GROUP);
+        } else {
+            vu_store_bytes_of_four(block->data[0] + i, codes);
+        }
+    }
+    return i < count ? flags | encode_range(cast, block, i, count) : flags;
+}
+
 /* From bfloat16 or float32. It flushes only its results. */
 HO_COLD unsigned encode_narrow(const ho_cast *cast, const ho_block *block) {
-    if (cast->rounding != HO_NEAREST || cast->flush || !ho_narrow_of(cast->to).sign) {
+    if (cast->rounding != HO_NEAREST || cast->flush) {
         return encode_range(cast, block, 0, block->count);
+    }
+    if (!ho_has_sign(cast->to)) {
+        return encode_scales(cast, block);
     }
     return cast->from == HO_BF16 ? encode_nearest(HO_BF16, cast, block)
                                  : encode_nearest(HO_F32, cast, block);

@@ -91,8 +91,11 @@ def narrow_calls(length, scale=1.0):
     yield call(halfops.cast, narrow, scales.dtype, flush_subnormals=True, out=scales)
     yield call(np.copyto, narrow, np.arange(length))
     yield call(np.copyto, np.arange(length), narrow, casting="unsafe")
-    for function in (np.ndarray.sort, np.argsort, np.argmax):
+    for function in (np.ndarray.sort, np.argsort, np.argmax, halfops.sum, halfops.isnan):
         yield call(function, narrow)
+    yield call(halfops.logaddexp, narrow, scales)
+    yield call(halfops.weighted_sum, [narrow, scales], [0.25, 0.5])
+    yield call(halfops.matmul, narrow, scales)
 
 
 def _two_steps(kind, param, grad, **options):

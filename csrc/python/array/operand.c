@@ -17,7 +17,7 @@ void ho_operand_init(ho_operand *operand, const char *name, Py_ssize_t position)
     operand->position = position;
     operand->dtype[0] = '\0';
     operand->device = HO_HOST;
-    operand->writable = operand->written = false;
+    operand->writable = operand->written = operand->needs_cpu = false;
     operand->dense_bytes = 0;
     operand->order = HO_ORDER_OURS;
     operand->stream = operand->owner = operand->tensor = NULL;

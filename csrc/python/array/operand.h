@@ -26,6 +26,7 @@ typedef struct {
     int device;
     bool writable;
     bool written;        /* The call will write to it; see ho_require_writable. */
+    bool needs_cpu;      /* It is narrow, and the function has no kernel for that on a GPU. */
     int element_bytes;   /* of an array from DLPack, whatever its dtype */
     int64_t dense_bytes; /* 0 unless the elements lie one after another, in C order */
     ho_order order;
@@ -37,6 +38,9 @@ typedef struct {
 
 /* Sets of formats, as bits. */
 enum { HO_INPUTS = HO_WIDE_SET, HO_FLOATS = HO_FLOAT_SET, HO_ANY_FORMAT = (1 << HO_ABSENT) - 1 };
+
+/* For an array that is only read. With HO_CPU_WIDENS, a narrow one is refused on a GPU. */
+enum { HO_CPU_WIDENS = 2 << HO_ABSENT, HO_READABLE = HO_WIDE_SET | HO_NARROW_SET | HO_CPU_WIDENS };
 
 /* The end of a message that lists formats. */
 #define HO_OR_NARROW ", or a narrow format such as float8_e4m3fn"

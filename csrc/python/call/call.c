@@ -54,6 +54,7 @@ ho_operand *ho_call_add(ho_call *call, PyObject *object, const char *name, Py_ss
     if (ho_operand_import(operand, object) < 0 || ho_operand_require(operand, formats) < 0) {
         return NULL;
     }
+    operand->needs_cpu = (formats & HO_CPU_WIDENS) && ho_is_narrow(operand->array.format);
     call->has_tensors |= operand->tensor != NULL;
     if (operand->device != HO_HOST && !is_aligned(&operand->array)) {
         ho_refuse(operand, PyExc_ValueError,
@@ -105,6 +106,15 @@ int ho_call_place(ho_call *call, PyObject *device) {
         return ho_refuse(first, PyExc_ValueError,
                          "is on %s, but device is %R; pass device=None to compute where it is",
                          place_name(lives, here), device);
+    }
+    for (Py_ssize_t i = 0; wanted != HO_HOST && i < call->count; i++) {
+        if (call->operands[i].needs_cpu) {
+            return ho_refuse(
+                &call->operands[i], PyExc_TypeError,
+                "has dtype %s, which this function takes only on the CPU; cast it first, "
+                "with halfops.cast(..., halfops.bfloat16)",
+                ho_format_name(call->operands[i].array.format));
+        }
     }
     call->staged = lives == HO_HOST && wanted != HO_HOST;
     call->device = wanted != HO_ANY_GPU || lives < 0 ? wanted : lives;

@@ -22,7 +22,7 @@ static PyObject *view_to_count(PyObject *Py_UNUSED(module), PyObject *x) {
     if (ho_call_init(&call, 1) < 0) {
         return NULL;
     }
-    const ho_operand *operand = add_on_host(&call, x, "x", HO_INPUTS);
+    const ho_operand *operand = add_on_host(&call, x, "x", HO_READABLE);
     PyObject *view = operand ? ho_numpy_view(&operand->array, false) : NULL;
     if (view && PyArray_SetBaseObject((PyArrayObject *)view, Py_NewRef(operand->owner)) < 0) {
         Py_CLEAR(view);

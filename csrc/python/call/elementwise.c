@@ -40,7 +40,7 @@ static PyObject *run_map(ho_call *call, map_task *task, ho_format format, PyObje
 /* A Python number takes the dtype of the array beside it. A kernel rounds it, so that it neither
  * depends on the caller's floating-point mode nor warns of an overflow. */
 static int set_constant(map_task *task, int input, PyObject *number) {
-    const ho_format format = task->arrays[HO_MAP_OPERANDS - input].format;
+    const ho_format format = ho_widened(task->arrays[HO_MAP_OPERANDS - input].format);
     task->map.constant_input = input;
     task->arrays[input] = (ho_array){.data = (char *)&task->map.constant, .format = format};
     double wide;
@@ -67,7 +67,7 @@ static PyObject *logaddexp(PyObject *Py_UNUSED(module), PyObject *args) {
     for (int k = 1; k <= 2; k++) {
         if (k != number) {
             const ho_operand *operand =
-                ho_call_add(&call, inputs[k], k == 1 ? "a" : "b", -1, HO_INPUTS);
+                ho_call_add(&call, inputs[k], k == 1 ? "a" : "b", -1, HO_READABLE);
             if (!operand) {
                 return ho_call_finish(&call, -1, NULL, NULL);
             }
@@ -77,9 +77,8 @@ static PyObject *logaddexp(PyObject *Py_UNUSED(module), PyObject *args) {
     if (number && set_constant(&task, number, inputs[number]) < 0) {
         return ho_call_finish(&call, -1, NULL, NULL);
     }
-    const ho_format format =
-        task.arrays[1].format == task.arrays[2].format ? task.arrays[1].format : HO_F32;
-    return run_map(&call, &task, format, out, device);
+    const ho_format a = ho_widened(task.arrays[1].format), b = ho_widened(task.arrays[2].format);
+    return run_map(&call, &task, a == b ? a : HO_F32, out, device);
 }
 
 /* A Python number is taken as a float64. */
@@ -124,8 +123,8 @@ static PyObject *classify(PyObject *Py_UNUSED(module), PyObject *args) {
     if (!PyArg_ParseTuple(args, "iOOO", &which, &x, &out, &device)) {
         return NULL;
     }
-    return run_unary((ho_map){.kind = HO_CLASSIFY, .which = (ho_class)which}, x, HO_INPUTS, HO_BOOL,
-                     out, device);
+    return run_unary((ho_map){.kind = HO_CLASSIFY, .which = (ho_class)which}, x, HO_READABLE,
+                     HO_BOOL, out, device);
 }
 
 static PyObject *cast(PyObject *Py_UNUSED(module), PyObject *args) {

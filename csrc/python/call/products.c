@@ -18,7 +18,7 @@ static int require_host(ho_operand *operand) {
 }
 
 static ho_operand *add_factor(ho_call *call, PyObject *object, const char *name) {
-    ho_operand *factor = ho_call_add(call, object, name, -1, HO_INPUTS);
+    ho_operand *factor = ho_call_add(call, object, name, -1, HO_READABLE);
     if (factor && factor->array.ndim == 0) {
         ho_refuse(factor, PyExc_ValueError,
                   "has no dimensions; it must have at least one (use * to scale an array)");

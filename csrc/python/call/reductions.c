@@ -100,14 +100,14 @@ static void on_gpu(ho_gpu_call *gpu, bool staged, void *plan) {
 }
 
 static int run(ho_call *call, const arguments *args, ho_operand **output) {
-    ho_operand *x = ho_call_add(call, args->x, "x", -1, HO_INPUTS);
+    ho_operand *x = ho_call_add(call, args->x, "x", -1, HO_READABLE);
     uint64_t axes;
     unsigned allowed;
     ho_format usual;
     if (!x ||
         parse_axes(args->axis, x->array.ndim,
                    reductions[args->which].accumulation == HO_ARG_EXTREME, &axes) < 0 ||
-        result_formats(args, x->array.format, &allowed, &usual) < 0) {
+        result_formats(args, ho_widened(x->array.format), &allowed, &usual) < 0) {
         return -1;
     }
     int ndim = 0;
@@ -138,7 +138,8 @@ static int run(ho_call *call, const arguments *args, ho_operand **output) {
     ho_reduce_plan plan;
     const int64_t outputs = ho_count(ndim, shape);
     if (outputs > 0) {
-        ho_plan_reduction(&plan, describe(args, x->array.format, out->array.format, length),
+        ho_plan_reduction(&plan,
+                          describe(args, ho_widened(x->array.format), out->array.format, length),
                           &x->array, axes, &out->array);
     }
     return ho_call_run(call, (ho_runner){on_cpu, on_gpu}, &plan, outputs * ho_max(length, 1));

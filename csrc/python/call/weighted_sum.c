@@ -18,11 +18,12 @@ static int run(ho_call *call, ho_term *terms, PyObject *arrays, PyObject *weight
     ho_format format = HO_F32;
     for (Py_ssize_t i = 0; i < count; i++) {
         const ho_operand *term =
-            ho_call_add(call, PyTuple_GET_ITEM(arrays, i), "arrays", i, HO_INPUTS);
+            ho_call_add(call, PyTuple_GET_ITEM(arrays, i), "arrays", i, HO_READABLE);
         if (!term) {
             return -1;
         }
-        format = i == 0 || term->array.format == format ? term->array.format : HO_F32;
+        const ho_format own = ho_widened(term->array.format);
+        format = i == 0 || own == format ? own : HO_F32;
         terms[i] = (ho_term){term->array, PyFloat_AsDouble(PyTuple_GET_ITEM(weights, i))};
         if (PyErr_Occurred()) {
             return -1;
