@@ -77,11 +77,12 @@ def _load_beside(ml_dtypes: ModuleType, execute: Callable[[], None]) -> None:
     """The casts cannot wait for a first use: NumPy remembers for good that one was missing."""
     with _sharing_dlpack_code():
         execute()
-    theirs = [
+    # A type may have two names there, and NumPy does not survive being given a cast twice.
+    theirs = dict.fromkeys(
         value
         for value in vars(ml_dtypes).values()
         if isinstance(value, type) and issubclass(value, np.generic) and value not in _peers
-    ]
+    )
     _peers.update(theirs)
     try:
         for scalar in theirs:
