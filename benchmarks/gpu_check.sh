@@ -56,7 +56,10 @@ part_suite() {
 # In one process: these tests rely on having the GPU to themselves.
 part_exchange() { limited "${PYTEST[@]}" tests/gpu/test_cuda_exchange.py; }
 
-part_exhaustive() { limited "$PYTHON" tests/exhaustive/gpu_pairs.py; }
+part_exhaustive() {
+    limited "$PYTHON" tests/exhaustive/gpu_pairs.py &&
+        limited "$PYTHON" tests/exhaustive/narrow_casts.py --cuda --sample 4000
+}
 
 part_bench() { limited "$PYTHON" benchmarks/gpu.py --rows "${ROWS:-}" --json "$LOGS/bench.json"; }
 

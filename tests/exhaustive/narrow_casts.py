@@ -5,6 +5,7 @@ last. The latter two must agree, and since rounding keeps the order, so must all
 """
 
 import argparse
+import functools
 import sys
 from pathlib import Path
 
@@ -37,20 +38,24 @@ def count_misses(results: np.ndarray, value: float) -> int:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     sampling.add_options(parser)
-    rows = list(sampling.rows_of(parser, parser.parse_args()))
+    parser.add_argument("--cuda", action="store_true", help="check halfops.cast on the GPU instead")
+    options = parser.parse_args()
+    rows = list(sampling.rows_of(parser, options))
+    convert = functools.partial(halfops.cast, device="cuda") if options.cuda else np.astype
     low_halves = np.arange(2**16, dtype=np.uint32)
     failed = False
     for dtype in narrow_oracles.NARROW:
         expected = expected_values(rows, dtype)
-        for target in halfops._core.cpu_targets():
-            halfops._core.set_cpu_target(target)
+        for target in ["cuda"] if options.cuda else halfops._core.cpu_targets():
+            if not options.cuda:
+                halfops._core.set_cpu_target(target)
             misses = 0
             with np.errstate(all="ignore"):
                 for row, (first, others) in zip(rows, expected, strict=True):
-                    results = (low_halves + (row << 16)).view(np.float32).astype(dtype)
+                    results = convert((low_halves + (row << 16)).view(np.float32), dtype)
                     misses += count_misses(results[:1], first) + count_misses(results[1:], others)
             values = len(rows) * low_halves.size
-            print(f"astype float32 to {dtype}, {target}: {misses} wrong of {values:,}", flush=True)
+            print(f"float32 to {dtype}, {target}: {misses} wrong of {values:,}", flush=True)
             failed |= misses > 0
     return int(failed)
 

@@ -51,7 +51,9 @@ def test_reductions_in_any_layout(layout, shape):
     x = layout(finite_codes(shape, E2M1))
     values = value_of(x)
     for axis in None, *range(x.ndim):
-        for name in "sum", "max", "argmin":
+        lowest = (values - 0.1 * np.signbit(values)).argmin(axis)  # -0 is below +0.
+        np.testing.assert_array_equal(halfops.argmin(x, axis), lowest)
+        for name in "sum", "max":
             expected = getattr(np, name)(values, axis)
             np.testing.assert_array_equal(getattr(halfops, name)(x, axis), expected)
         np.testing.assert_allclose(halfops.var(x, axis), values.var(axis), rtol=1e-5)
