@@ -47,6 +47,7 @@ class Target(NamedTuple):
 
 
 NEAR_COPY = Target("90% copy", lambda result: result["of_copy"] >= 0.9)
+MOST_OF_COPY = Target("70% copy", lambda result: result["of_copy"] >= 0.7)
 LEVEL = Target("1x", lambda result: result["speedup"] >= 1)
 TWICE = Target("2x", lambda result: result["speedup"] >= 2)
 QUICK = Target("host<15", lambda result: result["host_us"] < 15)
@@ -104,6 +105,20 @@ def cast(source: torch.dtype, target: torch.dtype, size: int, rounding: str) -> 
     seed = 1 if rounding == "stochastic" else None
     ours = functools.partial(halfops.cast, x, dtype, rounding=rounding, seed=seed)
     return Case(ours, lambda: x.to(target), size * (source.itemsize + target.itemsize))
+
+
+def scaled(scheme: str, block: Shape | None, size: int, back: bool) -> Case:
+    """Beside a plain cast to or from float8, which moves about as much and has no scales."""
+    x = random((-(-size // 4096), 4096), BF16)
+    there = functools.partial(halfops.quantize, x, scheme, block=block)
+    q, plain = there(), x.to(torch.float8_e4m3fn)
+    scale_bytes = math.prod(q.scales.shape) * q.scales.dtype.itemsize
+    moved = x.nbytes + math.prod(q.data.shape) + scale_bytes
+    if back:
+        return Case(lambda: halfops.dequantize(q), lambda: plain.to(BF16), moved)
+    # A scale that depends on the whole array needs a pass of its own.
+    twice = scheme == "nvfp4" or not q.scales.shape
+    return Case(there, lambda: x.to(plain.dtype), moved + twice * x.nbytes)
 
 
 def adam(
@@ -218,6 +233,16 @@ def rows(size: int) -> Iterator[tuple[str, Target | None, Callable[[], Case]]]:
     yield "cast e4m3>bf16", LEVEL, case(cast, E4M3, BF16, size, "nearest")
     yield "weighted_sum nearest", None, case(blend, size, "nearest")
     yield "weighted_sum stochastic", None, case(blend, size, "stochastic")
+
+    schemes: dict[str, tuple[str, Shape | None]] = {
+        "fp8 whole": ("fp8_e4m3", None),
+        "fp8 rows": ("fp8_e4m3", (1, -1)),
+        "fp8 128x128": ("fp8_e4m3", (128, 128)),
+        **{scheme: (scheme, None) for scheme in ("mxfp8_e4m3", "mxfp4", "nvfp4")},
+    }
+    for label, (scheme, block) in schemes.items():
+        yield f"quantize {label}", None, case(scaled, scheme, block, size, False)
+        yield f"dequantize {label}", MOST_OF_COPY, case(scaled, scheme, block, size, True)
 
     model = transformer_shapes(math.isqrt(size) // 16)
     single: list[Shape] = [(size,)]

@@ -98,7 +98,7 @@ for part in "${parts[@]}"; do
     verdict=passed
     "part_$part" >"$LOGS/$part.log" 2>&1 || verdict=FAILED status=1
     case $part/$verdict in
-    bench/*) lines=140 ;;
+    bench/*) lines=160 ;;
     */FAILED) lines=20 ;;
     *) lines=8 ;;
     esac

@@ -97,7 +97,7 @@ def measure(row: Row, size: int, threads: int, repeats: int) -> dict[str, Any]:
 
     with ThreadPoolExecutor(threads) as pool, np.errstate(all="ignore"):
         if row.traffic and size in FROM_MEMORY:
-            calls[COPY] = plain_copy(row.traffic * size, pool, threads)
+            calls[COPY] = plain_copy(int(row.traffic * size), pool, threads)
         seconds = best_times(calls, repeats)
 
     verdicts = [

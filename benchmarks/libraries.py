@@ -17,7 +17,7 @@ import halfops
 
 OURS, TORCH, ML_DTYPES, NUMPY = "halfops", "PyTorch", "ml_dtypes", "NumPy float32"
 JAX, NUMKONG, EIGEN, DEEPSPEED = "JAX", "NumKong", "Eigen float32", "DeepSpeed"
-SCIPY = "SciPy float32"
+SCIPY, TORCHAO = "SciPy float32", "torchao"
 # Where another call of halfops is the fastest peer.
 ASTYPE, NEAREST = "halfops astype", "halfops to nearest"
 MODULES = {
@@ -25,6 +25,7 @@ MODULES = {
     ASTYPE: "halfops",
     NEAREST: "halfops",
     TORCH: "torch",
+    TORCHAO: "torchao",
     ML_DTYPES: "ml_dtypes",
     NUMPY: "numpy",
     SCIPY: "scipy",
@@ -33,7 +34,7 @@ MODULES = {
     DEEPSPEED: "deepspeed",
 }
 # The others use one thread whatever they are given, but for NumPy's matrix products.
-THREADED = {OURS, ASTYPE, NEAREST, TORCH, JAX, DEEPSPEED}
+THREADED = {OURS, ASTYPE, NEAREST, TORCH, TORCHAO, JAX, DEEPSPEED}
 
 
 def installed(library: str) -> bool:
@@ -136,6 +137,7 @@ _CONVERT: dict[str, Callable[[np.ndarray], Any]] = {
     NUMPY: np.copy,
     SCIPY: np.copy,
     TORCH: _to_torch,
+    TORCHAO: _to_torch,
     DEEPSPEED: _to_torch,
     ML_DTYPES: _to_ml_dtypes,
     JAX: lambda x: module(JAX).numpy.asarray(_to_ml_dtypes(x)),

@@ -55,7 +55,7 @@ class Row:
     calls: Calls
     targets: tuple[Target, ...] = ()
     # Bytes read and written per element, in a row that memory limits; it is set beside a copy.
-    traffic: int = 0
+    traffic: float = 0
     # The number of elements, in a row that has only one.
     size: int | None = None
     uses_blas: bool = False

@@ -8,6 +8,7 @@ from libraries import OURS
 from minor import MINOR
 from narrow import NARROW, NARROW_HEADLINE
 from products import HEADLINE, PRODUCTS
+from quantization import QUANTIZATION, QUANTIZATION_HEADLINE
 from rows import MAIN, SMALL, Row, only
 
 
@@ -34,9 +35,10 @@ SWEPT = without_targets(
     "Adam, bfloat16 moments, one tensor",
 )
 SUITES = {
-    "main": Suite(MAIN + HEADLINE + NARROW_HEADLINE),
+    "main": Suite(MAIN + HEADLINE + NARROW_HEADLINE + QUANTIZATION_HEADLINE),
     "narrow": Suite(NARROW),
     "products": Suite(PRODUCTS),
+    "quantization": Suite(QUANTIZATION),
     "minor": Suite(MINOR, (1 << 18,)),
     "cliffs": Suite(CLIFFS),
     "small": Suite(SMALL),

@@ -25,16 +25,6 @@
 #define HO_ROLLED
 #endif
 
-/* Returns index % length and divides index by length. A 32-bit division is several times cheaper.
- */
-HO_DEVICE int64_t take_digit(int64_t &index, int64_t length) {
-    const int64_t rest =
-        (index | length) >> 32 ? index / length : (uint32_t)index / (uint32_t)length;
-    const int64_t digit = index - rest * length;
-    index = rest;
-    return digit;
-}
-
 /* The offsets, under each of the axes' sets of strides, of the element at a position in C order. */
 template <class Axis, int SETS>
 HO_DEVICE void locate(const Axis *axes, int ndim, int64_t position, int64_t (&offsets)[SETS]) {
@@ -44,7 +34,7 @@ HO_DEVICE void locate(const Axis *axes, int ndim, int64_t position, int64_t (&of
     }
     HO_ROLLED
     for (int d = ndim - 1; d >= 0; d--) {
-        const int64_t digit = d ? take_digit(position, axes[d].length) : position;
+        const int64_t digit = d ? ho_take_digit(&position, axes[d].length) : position;
         HO_UNROLL
         for (int set = 0; set < SETS; set++) {
             offsets[set] += digit * axes[d].strides[set];

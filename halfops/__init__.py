@@ -19,6 +19,7 @@ from halfops._elementwise import cast, isfinite, isinf, isnan, logaddexp, logadd
 from halfops._exchange import asarray, to_dlpack
 from halfops._order_statistics import histogram, quantile
 from halfops._products import matmul
+from halfops._quantize import Quantized, dequantize, quantize
 from halfops._reductions import argmax, argmin, logsumexp, max, mean, min, norm, std, sum, var
 from halfops._rows import log_softmax, softmax
 from halfops._runtime import get_num_threads, set_num_threads, show_config
@@ -28,6 +29,7 @@ from halfops._tabulate import tabulate
 __version__ = "0.1.0"
 
 __all__ = [
+    "Quantized",
     "adagrad_step",
     "adam_step",
     "argmax",
@@ -36,6 +38,7 @@ __all__ = [
     "bfloat16",
     "cast",
     "cuda",
+    "dequantize",
     "float4_e2m1fn",
     "float6_e2m3fn",
     "float6_e3m2fn",
@@ -59,6 +62,7 @@ __all__ = [
     "min",
     "norm",
     "quantile",
+    "quantize",
     "set_num_threads",
     "show_config",
     "softmax",

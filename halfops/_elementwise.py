@@ -14,6 +14,11 @@ Rounding = Literal["nearest", "toward_zero", "up", "down", "stochastic", "neares
 _ROUNDINGS = ("nearest", "toward_zero", "up", "down", "stochastic", "nearest_away", "odd")
 
 
+def rounding_and_seed(rounding: Rounding, seed: int | None) -> tuple[int, int]:
+    """Check the two arguments, and return them as the core takes them."""
+    return choice("rounding", rounding, _ROUNDINGS), _seed(seed, rounding)
+
+
 def logaddexp(a: object, b: object, /, *, out: object = None, device: str | None = None) -> Any:
     """Return `log(exp(a) + exp(b))`, correctly rounded in bfloat16. The operands broadcast."""
     return _core.logaddexp(a, b, False, out, device)
@@ -66,8 +71,7 @@ def cast(
     the largest finite value. `flush_subnormals` turns subnormal inputs and results into zeros of
     their sign. `seed` fixes the bits of stochastic rounding; None draws fresh ones.
     """
-    mode = choice("rounding", rounding, _ROUNDINGS)
-    seed = _seed(seed, rounding)
+    mode, seed = rounding_and_seed(rounding, seed)
     return _core.cast(x, dtype, mode, flush_subnormals, saturate, seed, out, device)
 
 

@@ -96,4 +96,14 @@ HO_INLINE int64_t ho_abs(int64_t a) { return a < 0 ? -a : a; }
 HO_INLINE int64_t ho_ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 HO_INLINE int64_t ho_round_up(int64_t a, int64_t step) { return ho_ceil_div(a, step) * step; }
 
+/* Returns index % length and divides index by length. A 32-bit division is several times cheaper.
+ */
+HO_INLINE int64_t ho_take_digit(int64_t *index, int64_t length) {
+    const int64_t rest =
+        (*index | length) >> 32 ? *index / length : (uint32_t)*index / (uint32_t)length;
+    const int64_t digit = *index - rest * length;
+    *index = rest;
+    return digit;
+}
+
 #endif

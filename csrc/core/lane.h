@@ -138,6 +138,15 @@ HO_INLINE void vu_store_bytes_of_four(void *to, const vu a[4]) {
     }
 }
 
+/* Memory: 2 * HO_LANES consecutive bytes, as halves under 256. */
+HO_INLINE vu vh_load_bytes(const void *from) {
+    return ho_join_halves(vu_load_bytes(from), vu_load_bytes((const char *)from + 1));
+}
+HO_INLINE void vh_store_bytes(void *to, vu a) {
+    vu_store_bytes(to, a & 0xff);
+    vu_store_bytes((char *)to + 1, a >> 16);
+}
+
 /* Memory: 2 * HO_LANES consecutive words, as all their low halves and all their high halves. */
 HO_INLINE void vh_load_split(const void *from, vu *low, vu *high) {
     const vu first = vu_load(from), second = vu_load((const char *)from + 4);

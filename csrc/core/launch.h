@@ -3,6 +3,7 @@
 #define HALFOPS_CORE_LAUNCH_H
 
 #include "core/map.h"
+#include "core/quantize.h"
 #include "core/rows.h"
 #include "core/step.h"
 
@@ -172,6 +173,35 @@ typedef struct {
     int64_t terms, count;
     ho_cast cast; /* used if it is stochastic */
 } ho_weighted_sum_launch;
+
+/* The values, codes or scales of block scaling, with axes for the elements in C order. */
+typedef struct {
+    char *data;
+    ho_format format;
+    ho_narrow narrow; /* if it holds a narrow format's codes */
+    bool dense;
+    int ndim;
+    ho_term_axis axes[HO_MAX_DIMS];
+} ho_quantize_item;
+
+/* To quantize, a team of 2^team_bits threads takes one segment of a block. */
+enum { HO_OCTET = 8 };
+typedef struct {
+    ho_scaling how;
+    ho_grid grid;
+    int64_t octets; /* in a row of a block; to dequantize, of the array */
+    ho_quantize_passes passes;
+    bool finite_only;
+    int team_bits;
+    unsigned segments;
+    uint32_t first_index;
+    uint32_t *maxima; /* HO_MEASURE alone raises them, and HO_ENCODE alone reads them. */
+    /* The global scale is `factor`, unless it is made from `global_maximum` and written to
+     * `global`, or to dequantize is read from there. */
+    float factor, *global;
+    const uint32_t *global_maximum;
+    ho_quantize_item parts[HO_QUANTIZED_PARTS];
+} ho_quantize_launch;
 
 typedef HO_AXIS(HO_SLOTS + 1) ho_step_axis;
 

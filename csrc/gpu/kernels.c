@@ -15,6 +15,8 @@ const ho_kernel_row ho_kernel_rows[] = {
     {"map", "ho_map_dense", {.family = HO_DENSE_MAP}},
     {"map", "ho_map_strided", {.family = HO_STRIDED_MAP}},
     {"map", "ho_map_weighted_sum", {.family = HO_WEIGHTED_SUM}},
+    {"quantize", "ho_quantize", {.family = HO_QUANTIZE_KERNEL}},
+    {"quantize", "ho_dequantize", {.family = HO_DEQUANTIZE_KERNEL}},
     HO_ROW_KERNELS(ROW_ROW)
     HO_REDUCE_KERNELS(REDUCE_ROW)
     HO_NARROW_KERNELS(NARROW_ROW)

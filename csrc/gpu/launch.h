@@ -3,6 +3,7 @@
 #define HALFOPS_GPU_LAUNCH_H
 
 #include "gpu/table.h"
+#include "plan/quantize.h"
 #include "plan/reduce.h"
 #include "plan/rows.h"
 #include "plan/step.h"
@@ -13,6 +14,8 @@ void ho_gpu_reduce(ho_gpu_call *call, const ho_reduce_plan *plan);
 void ho_gpu_rows(ho_gpu_call *call, const ho_row_plan *plan);
 void ho_gpu_map(ho_gpu_call *call, const ho_map *map, const ho_array arrays[HO_MAP_OPERANDS]);
 void ho_gpu_weighted_sum(ho_gpu_call *call, const ho_weighted_sum *sum);
+void ho_gpu_quantize(ho_gpu_call *call, const ho_quantize_plan *plan);
+void ho_gpu_dequantize(ho_gpu_call *call, const ho_quantize_plan *plan);
 void ho_gpu_steps(ho_gpu_call *call, const ho_step_job *jobs, int64_t count);
 
 /* The same on any stream. With `partials`, a reduction writes one for each output in place of the
@@ -26,6 +29,13 @@ void ho_queue_map(ho_gpu_call *call, void *stream, const ho_map *map, const ho_a
 /* `table` has room for an ho_step_item for each job, which are all dense. */
 void ho_queue_steps(ho_gpu_call *call, void *stream, const ho_step_job *jobs, int64_t count,
                     ho_table table);
+
+/* Starts a launch for these arrays in place of the plan's. The two after it complete that. */
+void ho_describe_quantize(ho_quantize_launch *p, const ho_quantize_plan *plan, const ho_grid *grid,
+                          const ho_array arrays[HO_QUANTIZED_PARTS]);
+void ho_queue_quantize(ho_gpu_call *call, void *stream, ho_quantize_launch *p,
+                       ho_quantize_passes passes);
+void ho_queue_dequantize(ho_gpu_call *call, void *stream, ho_quantize_launch *p);
 
 /* Merges the [outputs][segments] partials at `p->in` into the outputs or the partials of `p`. */
 void ho_queue_merge(ho_gpu_call *call, void *stream, ho_reduce_launch *p);

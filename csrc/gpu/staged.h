@@ -8,6 +8,8 @@
 void ho_staged_reduce(ho_gpu_call *call, const ho_reduce_plan *plan);
 void ho_staged_rows(ho_gpu_call *call, const ho_row_plan *plan);
 void ho_staged_map(ho_gpu_call *call, const ho_map *map, const ho_array arrays[HO_MAP_OPERANDS]);
+void ho_staged_quantize(ho_gpu_call *call, const ho_quantize_plan *plan);
+void ho_staged_dequantize(ho_gpu_call *call, const ho_quantize_plan *plan);
 void ho_staged_steps(ho_gpu_call *call, const ho_step_job *jobs, int64_t count);
 
 #endif

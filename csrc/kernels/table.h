@@ -7,6 +7,7 @@
 #include "core/step.h"
 #include "kernels/block.h"
 #include "kernels/product_blocks.h"
+#include "kernels/quantize_blocks.h"
 #include "kernels/ufunc/pair_list.h"
 #include "kernels/ufunc/polynomial_list.h"
 
@@ -59,6 +60,8 @@ typedef struct {
     /* Products of bfloat16 with bfloat16, and of rows of each wide format with float32. */
     ho_vector_kernels by_bf16, by_f32[HO_WIDE_COUNT];
     ho_packed_kernels packed;
+
+    ho_quantize_kernels quantize;
 } ho_kernels;
 
 #endif

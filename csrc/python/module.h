@@ -32,6 +32,7 @@ int ho_init_reductions(PyObject *module);
 int ho_init_elementwise(PyObject *module);
 int ho_init_rows(PyObject *module);
 int ho_init_weighted_sum(PyObject *module);
+int ho_init_quantize(PyObject *module);
 int ho_init_count(PyObject *module);
 int ho_init_steps(PyObject *module);
 int ho_init_optimizers(PyObject *module);

@@ -133,6 +133,14 @@ HO_INLINE void vu_store_bytes_of_four(void *to, const vu a[4]) {
     vu_store(to, _mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)));
 }
 
+HO_INLINE vu vh_load_bytes(const void *from) {
+    return _mm256_cvtepu8_epi16(_mm_loadu_si128((const __m128i *)from));
+}
+HO_INLINE void vh_store_bytes(void *to, vu a) {
+    _mm_storeu_si128((__m128i *)to,
+                     _mm_packus_epi16(_mm256_castsi256_si128(a), _mm256_extracti128_si256(a, 1)));
+}
+
 HO_INLINE void vh_load_split(const void *from, vu *low, vu *high) {
     const __m128i *quarters = (const __m128i *)from;
     const vu gather = _mm256_setr_epi32(0x05040100, 0x0d0c0908, 0x07060302, 0x0f0e0b0a, 0x05040100,

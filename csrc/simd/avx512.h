@@ -163,6 +163,13 @@ HO_INLINE void vu_store_bytes_of_four(void *to, const vu a[4]) {
     vu_store(to, _mm512_permutexvar_epi32(order, bytes));
 }
 
+HO_INLINE vu vh_load_bytes(const void *from) {
+    return _mm512_cvtepu8_epi16(_mm256_loadu_si256((const __m256i *)from));
+}
+HO_INLINE void vh_store_bytes(void *to, vu a) {
+    _mm256_storeu_si256((__m256i *)to, _mm512_cvtepi16_epi8(a));
+}
+
 HO_INLINE void vh_load_split(const void *from, vu *low, vu *high) {
     const vu first = vu_load(from), second = vu_load((const char *)from + sizeof(vu));
     *low = _mm512_permutex2var_epi16(first, every_other_half(0), second);

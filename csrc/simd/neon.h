@@ -130,6 +130,11 @@ HO_INLINE void vu_store_bytes_of_four(void *to, const vu a[4]) {
     vst1q_u8(to, vcombine_u8(neon_low_bytes(a[0], a[1]), neon_low_bytes(a[2], a[3])));
 }
 
+HO_INLINE vu vh_load_bytes(const void *from) {
+    return vreinterpretq_u32_u16(vmovl_u8(vld1_u8(from)));
+}
+HO_INLINE void vh_store_bytes(void *to, vu a) { vst1_u8(to, vmovn_u16(neon_halves(a))); }
+
 HO_INLINE void vh_load_split(const void *from, vu *low, vu *high) {
     const uint16x8_t first = neon_halves(vu_load(from));
     const uint16x8_t second = neon_halves(vu_load((const char *)from + sizeof(vu)));

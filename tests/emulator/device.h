@@ -84,6 +84,13 @@ inline void __syncthreads(const char *file = __builtin_FILE(), int line = __buil
     emulator::barrier(file, line);
 }
 
+/* Threads take turns only at barriers and shuffles. */
+inline unsigned atomicMax(unsigned *at, unsigned value) {
+    const unsigned before = *at;
+    *at = value > before ? value : before;
+    return before;
+}
+
 template <typename T>
 T __shfl_xor_sync(unsigned mask, T value, int distance, const char *file = __builtin_FILE(),
                   int line = __builtin_LINE()) {

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import halfops
+from backends import on_host
 from halfops import _core
 from oracles import as_float64, assert_same_values
 from samples import BFLOAT16, DTYPES, FLOAT32
@@ -120,8 +121,20 @@ def run_classes(backend, dtype):
         assert_same_bits(*(run.train(range(2), dtype).arrays() for run in runs))
 
 
+def run_quantize(backend, dtype):
+    x = sample(backend, dtype).reshape(-1, 520)
+    for scheme, block in ("fp8_e4m3", None), ("fp8_e5m2", (16, 128)), ("nvfp4", None):
+        on_gpu = halfops.quantize(halfops.cuda.to_device(x), scheme, block=block)
+        actual, expected = on_host(on_gpu), halfops.quantize(x, scheme, block=block)
+        assert actual.data.tobytes() == expected.data.tobytes()
+        assert actual.scales.tobytes() == expected.scales.tobytes()
+        back = halfops.dequantize(on_gpu, dtype).to_numpy()
+        assert_same_values(back, halfops.dequantize(expected, dtype))
+
+
 CALLS = {"reduce": run_reductions, "rows": run_rows, "map": run_maps, "step": run_steps}
 CALLS["narrow"] = run_narrow
+CALLS["quantize"] = run_quantize
 
 
 @pytest.mark.parametrize("module", sorted({module for module, _, _ in _core.cuda_kernels()}))

@@ -5,6 +5,7 @@ arrays back. The backend moves them to where it computes, and carries back whate
 """
 
 import ctypes
+import dataclasses
 import functools
 import os
 
@@ -44,6 +45,12 @@ def map_arrays(function, value):
     if isinstance(value, dict):
         return {key: map_arrays(function, item) for key, item in value.items()}
     return value
+
+
+def on_host(q):
+    """A Quantized whose parts are NumPy arrays."""
+    parts = {name: x for name, x in vars(q).items() if isinstance(x, halfops.cuda.DeviceArray)}
+    return dataclasses.replace(q, **{name: x.to_numpy() for name, x in parts.items()})
 
 
 class Backend:

@@ -204,6 +204,28 @@ def order_calls(length, scale=1.0):
     yield call(np.ndarray.byteswap, x, inplace=True)
 
 
+def _quantize(x, scheme, **options):
+    q = halfops.quantize(x, scheme, **options)
+    return q.data, q.scales, q.global_scale
+
+
+def _dequantize(data, scales, out, **options):
+    q = halfops.Quantized(data, scales, shape=out.shape, **options)
+    return halfops.dequantize(q, out.dtype, out=out)
+
+
+def quantize_calls(length, scale=1.0):
+    forms = [("fp8_e4m3", block) for block in [None, (2, 32), (-1, 1)]]
+    forms += [(scheme, None) for scheme in ["mxfp8_e5m2", "mxfp4", "nvfp4"]]
+    for dtype, (scheme, block) in itertools.product(DTYPES, forms):
+        x = _sample((3 if length < 5000 else 1, length), dtype, scale)
+        yield call(_quantize, x, scheme, block=block)
+        yield call(_quantize, x, scheme, block=block, rounding="stochastic", seed=1)
+        data, scales, global_scale = _quantize(x, scheme, block=block)
+        options = {"scheme": scheme, "block": block, "global_scale": global_scale}
+        yield call(_dequantize, data, scales, x, **options)
+
+
 FAMILIES = {
     "elementwise": elementwise_calls,
     "narrow": narrow_calls,
@@ -213,6 +235,7 @@ FAMILIES = {
     "casts": cast_calls,
     "products": product_calls,
     "order": order_calls,
+    "quantize": quantize_calls,
 }
 
 

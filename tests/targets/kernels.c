@@ -131,6 +131,43 @@ static void try_narrow_cast(int narrow, int encodes) {
     try_cast(encodes ? other : narrow, encodes ? narrow : other);
 }
 
+#define SCHEME_ROW(name, element_, kind_, span) {{.element = element_, .kind = kind_}, span},
+static const struct {
+    ho_scaling how;
+    int span;
+} schemes[] = {HO_SCHEMES(SCHEME_ROW)};
+
+/* There and back, and then back from any codes under any scales. */
+static void try_quantize(int scheme, int single) {
+    static const int spans[] = {1, 7, 32, 128, 5000};
+    ho_scaling how = schemes[scheme].how;
+    how.rule = draw_below(HO_RCEIL_RULE + 1);
+    how.rounding = draw_below(2) ? HO_NEAREST : draw_below(HO_ODD + 1);
+    ho_scaled_run run = {.format = single ? HO_F32 : HO_BF16, .count = any_length()};
+    run.span = schemes[scheme].span ? schemes[scheme].span : spans[draw_below(HO_COUNT_OF(spans))];
+    run.values = array(run.format, run.count);
+    run.codes = array(HO_U8, ho_code_bytes(how.element, run.count));
+    const int64_t blocks = ho_ceil_div(run.count, run.span);
+    /* What lies past the last block depends on the width of a vector. */
+    static uint32_t maxima[4096];
+    static float scales[4096], operands[4096];
+    memset(maxima, 0, sizeof maxima);
+    KERNEL(quantize.measure)(&run, maxima);
+    const bool finite =
+        KERNEL(quantize.choose)(&how, 0.003f, maxima, blocks, (char *)scales, operands);
+    KERNEL(quantize.encode)(&how, &run, operands, finite);
+    digest_array(maxima, HO_U8, 4 * blocks);
+    digest_array(scales, HO_U8, blocks * ho_format_size(ho_scale_format(how.kind)));
+    for (int any = 0; any < 2; any++) {
+        run.values = array(run.format, run.count);
+        if (any) {
+            run.codes = array(HO_U8, ho_code_bytes(how.element, run.count));
+            fill(operands, HO_F32, blocks, kind);
+        }
+        KERNEL(quantize.decode)(how.element, &run, operands, 1);
+    }
+}
+
 #define STEP_ROW(name, ...) HO_STEP_FORM(__VA_ARGS__),
 static const ho_step_form common_steps[] = {HO_COMMON_STEPS(STEP_ROW)};
 #define RULE_ROW(NAME, name, ...) {__VA_ARGS__},
@@ -401,6 +438,7 @@ static const struct {
     {"cast", try_cast, 0, HO_F64 + 1, HO_F64 + 1},
     {"narrow cast", try_narrow_cast, HO_E4M3FN, HO_ABSENT, 2},
     {"step", try_step, 0, HO_COUNT_OF(common_steps) + 1, 2},
+    {"quantize", try_quantize, 0, HO_COUNT_OF(schemes), 2},
     {"fold", try_fold, 0, HO_FOLDS, HO_WIDE_COUNT},
     {"rows", try_rows, 0, HO_WIDE_COUNT, HO_ROW_RULE_COUNT},
     {NULL, try_pair, 0, HO_COUNT_OF(pairs), 1},

@@ -161,7 +161,9 @@ void report_lanes(void) {
     EXACT(streamed(a));
     EXACT(vu_load_high((char *)cs + 1 + 2 * i));
     EXACT(vu_load_bytes((char *)cs + 1 + i));
+    EXACT(vh_load_bytes((char *)cs + 1 + 2 * i));
     STORES(HO_I64, vu_store_bytes((char *)results + 1 + i, vu_shr(a, 24)));
+    STORES(HO_I64, vh_store_bytes((char *)results + 1 + 2 * i, vu_and(a, vh_set(0xff))));
     STORES(HO_I64, store_four((char *)results + 4 * i, (char *)as + 4 * i));
     EXACT(split((char *)cs + 8 * i, false));
     EXACT(split((char *)cs + 8 * i, true));

@@ -1,0 +1,177 @@
+/* Block scaling: the table of schemes, how blocks cut an array, and the formulas for a scale and an
+ * element. The formulas need a lane vocabulary; the rest does not. */
+#ifndef HALFOPS_CORE_QUANTIZE_H
+#define HALFOPS_CORE_QUANTIZE_H
+
+#include "core/narrow.h"
+#include "core/random.h"
+
+/* A float32 quotient; a power of two; a float8 under one float32 for the whole array. */
+typedef enum { HO_FLOAT_SCALE, HO_POWER_SCALE, HO_TWO_LEVEL_SCALE } ho_scale_kind;
+
+/* X(name, element, kind of scale, a block's length along the last axis or 0 for any shape). */
+#define HO_SCHEMES(X)                                                                              \
+    X("fp8_e4m3", HO_E4M3FN, HO_FLOAT_SCALE, 0)                                                    \
+    X("fp8_e5m2", HO_E5M2, HO_FLOAT_SCALE, 0)                                                      \
+    X("mxfp8_e4m3", HO_E4M3FN, HO_POWER_SCALE, 32)                                                 \
+    X("mxfp8_e5m2", HO_E5M2, HO_POWER_SCALE, 32)                                                   \
+    X("mxfp6_e2m3", HO_E2M3FN, HO_POWER_SCALE, 32)                                                 \
+    X("mxfp6_e3m2", HO_E3M2FN, HO_POWER_SCALE, 32)                                                 \
+    X("mxfp4", HO_E2M1FN, HO_POWER_SCALE, 32)                                                      \
+    X("nvfp4", HO_E2M1FN, HO_TWO_LEVEL_SCALE, 16)
+
+/* How a power of two is chosen. */
+typedef enum { HO_FLOOR_RULE, HO_CEIL_RULE, HO_EVEN_RULE, HO_RCEIL_RULE } ho_scale_rule;
+
+typedef struct {
+    ho_format element;
+    ho_scale_kind kind;
+    ho_scale_rule rule;
+    ho_rounding rounding; /* of the elements */
+    ho_random_key key;
+} ho_scaling;
+
+HO_CONSTEXPR ho_format ho_scale_format(ho_scale_kind kind) {
+    switch (kind) {
+    case HO_POWER_SCALE: return HO_E8M0FNU;
+    case HO_TWO_LEVEL_SCALE: return HO_E4M3FN;
+    case HO_FLOAT_SCALE: break;
+    }
+    return HO_F32;
+}
+
+typedef enum { HO_VALUES, HO_CODES, HO_SCALES, HO_QUANTIZED_PARTS } ho_quantized_part;
+
+/* Two to a byte, the even element in the low half. Each row starts a byte. */
+HO_CONSTEXPR bool ho_is_packed(ho_format element) { return element == HO_E2M1FN; }
+HO_INLINE int64_t ho_code_bytes(ho_format element, int64_t count) {
+    return ho_is_packed(element) ? (count + 1) >> 1 : count;
+}
+
+/* An array's shape and its blocks', with axes merged where that keeps the C order of the elements,
+ * of their bytes and of the scales. A row runs along the last axis, and a band is the rows that
+ * share a row of scales. No block is longer than its axis; the last on an axis may be short. */
+enum { HO_GRID_AXES = 8 };
+typedef struct {
+    int64_t length, block, blocks;
+} ho_grid_axis;
+typedef struct {
+    int outer; /* how many axes come before the last */
+    ho_grid_axis axes[HO_GRID_AXES], last;
+    int64_t rows, bands;
+    int64_t height; /* the rows of a whole band */
+} ho_grid;
+
+/* The byte of an element's code. A packed one's column is even. */
+HO_INLINE int64_t ho_code_index(const ho_grid *grid, ho_format element, int64_t row,
+                                int64_t column) {
+    return row * ho_code_bytes(element, grid->last.length) + ho_code_bytes(element, column);
+}
+
+HO_INLINE int64_t ho_band_of_row(const ho_grid *grid, int64_t row) {
+    int64_t band = 0, weight = 1;
+    for (int d = grid->outer - 1; d >= 0; d--) {
+        int64_t position = d ? ho_take_digit(&row, grid->axes[d].length) : row;
+        ho_take_digit(&position, grid->axes[d].block);
+        band += position * weight;
+        weight *= grid->axes[d].blocks;
+    }
+    return band;
+}
+
+/* Row i of a band, for i under `height`; or -1 where a short band has none. */
+HO_INLINE int64_t ho_row_of_band(const ho_grid *grid, int64_t band, int64_t i) {
+    int64_t row = 0, weight = 1;
+    for (int d = grid->outer - 1; d >= 0; d--) {
+        const int64_t block = d ? ho_take_digit(&band, grid->axes[d].blocks) : band;
+        const int64_t position =
+            block * grid->axes[d].block + (d ? ho_take_digit(&i, grid->axes[d].block) : i);
+        if (position >= grid->axes[d].length) {
+            return -1;
+        }
+        row += position * weight;
+        weight *= grid->axes[d].length;
+    }
+    return row;
+}
+
+/* Work on a block that is not done in one go: find its maximum, and later quantize it. A maximum is
+ * the bits of the largest float32 magnitude, so NaN is above all others. */
+typedef enum { HO_MEASURE = 1, HO_ENCODE = 2, HO_MEASURE_AND_ENCODE = 3 } ho_quantize_passes;
+enum { HO_INFINITE_MAXIMUM = 0x7f800000 };
+
+/* From the maximum of the array's finite elements. */
+HO_INLINE float ho_global_scale(uint32_t maximum) { return ho_f32_from_bits(maximum) / (448 * 6); }
+
+#if defined(HO_LANES)
+/* What, added to a maximum's bits, carries into its exponent just where the rule goes up. */
+HO_INLINE uint32_t ho_rule_increment(ho_scale_rule rule, ho_narrow element) {
+    switch (rule) {
+    case HO_CEIL_RULE: return 0x7fffff;
+    case HO_EVEN_RULE: return 1u << element.dropped >> 1;
+    case HO_RCEIL_RULE: return 0x7fffff - (element.largest_value & 0x7fffff);
+    case HO_FLOOR_RULE: break;
+    }
+    return 0;
+}
+
+/* Under a scale of zero, every quotient is a zero. */
+HO_INLINE vf vf_divisor(vf scale) {
+    return vf_select(vf_eq(scale, vf_set(0)), vf_set(INFINITY), scale);
+}
+
+/* The bits of the blocks' scales. `operand` gets what vf_scale_down takes. */
+HO_INLINE vu vu_choose_scale(ho_scaling how, ho_narrow element, float global, vu maximum,
+                             vf *operand) {
+    const vm finite = vu_gt_signed(vu_set(HO_INFINITE_MAXIMUM), maximum);
+    const vf largest = vf_from_bits(vu_set(element.largest_value));
+    vu bits = maximum, nan = vu_set(0x7fc00000);
+    *operand = largest;
+    switch (how.kind) {
+    case HO_FLOAT_SCALE:
+        bits = vf_bits(vf_div(vf_from_bits(maximum), largest));
+        *operand = vf_divisor(vf_from_bits(bits));
+        break;
+    case HO_POWER_SCALE:
+        bits = vu_shr(vu_add(maximum, vu_set(ho_rule_increment(how.rule, element))), 23);
+        bits = vu_max_signed(vu_sub(bits, vu_set((element.largest_value >> 23) - 127)), vu_set(0));
+        /* Every element reaches 4, so the code is at most 253 and the reciprocal is normal. */
+        *operand = vf_from_bits(vu_shl(vu_sub(vu_set(254), bits), 23));
+        nan = vu_set(0xff);
+        break;
+    case HO_TWO_LEVEL_SCALE: {
+        const ho_narrow format = ho_narrow_of(HO_E4M3FN);
+        const vf quotient = vf_div(vf_from_bits(maximum), largest);
+        vf rounded;
+        bits = vu_encode_nearest(format, vf_div(quotient, vf_divisor(vf_set(global))), &rounded);
+        *operand = vf_divisor(vf_mul(rounded, vf_set(global)));
+        nan = vu_set(format.nan);
+    }
+    }
+    *operand = vf_select(finite, *operand, vf_set(NAN));
+    return vu_select(finite, bits, nan);
+}
+
+/* x over its scale. A power of two has an exact reciprocal. */
+HO_INLINE vf vf_scale_down(ho_scale_kind kind, vf x, vf operand) {
+    return kind == HO_POWER_SCALE ? vf_mul(x, operand) : vf_div(x, operand);
+}
+
+/* The code of an element, whose index in C order picks the random bits as a cast's does. */
+HO_INLINE vu vu_quantize(ho_scaling how, ho_narrow element, vf x, vf operand, vu index) {
+    const vf quotient = vf_scale_down(how.kind, x, operand);
+    vf rounded;
+    const vu code =
+        how.rounding == HO_NEAREST
+            ? vu_encode_nearest(element, quotient, &rounded)
+            : vu_encode_narrow(element, quotient, how.rounding, true,
+                               how.rounding == HO_STOCHASTIC ? vu_random(how.key, index) : index);
+    return vu_select(vf_isnan(operand), vu_set(element.nan), code);
+}
+
+HO_INLINE vf vf_dequantize(ho_narrow element, vu code, vf scale) {
+    return vf_mul(vf_decode_narrow(element, code), scale);
+}
+#endif
+
+#endif
