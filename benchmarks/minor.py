@@ -12,6 +12,7 @@ from libraries import ML_DTYPES, NUMPY, OURS, SCIPY, TORCH, Operand, installed, 
 from rows import (
     ANY_SIZE,
     LEVEL,
+    MATRIX,
     OUT,
     POSITIVE,
     WIDE,
@@ -135,6 +136,11 @@ ULP_DISTANCE: Calls = {
     OURS: lambda a, b: halfops.testing.ulp_distance(a, b),
     NUMPY: lambda a, b: np.testing.assert_array_max_ulp(a, b, np.inf),  # It returns the distances.
 }
+# Each makes a product and checks it against the one in float64.
+ASSERT_MATMUL: Calls = {
+    OURS: lambda a, b: halfops.testing.assert_matmul(a @ b.T, a, b.T),
+    NUMPY: lambda a, b: np.testing.assert_allclose(a @ b.T, a.astype(float) @ b.T, atol=0.01),
+}
 TABULATE: Calls = {OURS: lambda x: halfops.tabulate(np.cbrt), ML_DTYPES: table_in_numpy}
 BESSEL = ["k0", "k0e", "k1", "k1e", "j0", "j1", "y0", "y1"]
 
@@ -150,6 +156,14 @@ MINOR = [
     level("adagrad_step", (X, X, POSITIVE), ADAGRAD, prepares=True),
     *(row for name in ("Adam", "AdamW", "Adagrad", "SGD", "Lion") for row in optimizers(name)),
     level("testing.assert_max_ulp", TWICE, ASSERT_MAX_ULP),
+    Row(
+        "testing.assert_matmul",
+        (MATRIX, MATRIX),
+        ASSERT_MATMUL,
+        scales=False,
+        uses_blas=True,
+        covers=("testing.assert_matmul",),
+    ),
     level("testing.ulp_distance", (X, X), ULP_DISTANCE),
 ]
 if torch:

@@ -1,8 +1,9 @@
-"""Compare bfloat16 or float16 results in units in the last place (ulps)."""
+"""Compare results in units in the last place (ulps), and check matrix products."""
 
 from __future__ import annotations
 
-import operator
+import math
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -10,11 +11,13 @@ from numpy.typing import NDArray
 
 import halfops
 
-__all__ = ["assert_max_ulp", "ulp_distance"]
+__all__ = ["assert_matmul", "assert_max_ulp", "ulp_distance"]
 
-_SIGN = 0x8000
-# Further than any two numbers are apart: the distance between NaN and a number.
-_NAN_DISTANCE = 2**16
+_NAMED_LINES = 8
+
+
+def _is_float(dtype: np.dtype[Any]) -> bool:
+    return dtype.kind == "f" or getattr(halfops, dtype.name, None) is dtype.type
 
 
 def _as_array(x: Any) -> NDArray[Any]:
@@ -22,51 +25,83 @@ def _as_array(x: Any) -> NDArray[Any]:
     array: NDArray[Any] = (
         halfops.asarray(x) if hasattr(x, "__dlpack__") and not is_numpy else np.asarray(x)
     )
-    if array.dtype.name == "bfloat16":
-        return array.astype(halfops.bfloat16, copy=False)
-    return array.astype(array.dtype.newbyteorder("="), copy=False)
+    ours = getattr(halfops, array.dtype.name, None)
+    return array.astype(ours or array.dtype.newbyteorder("="), copy=False)
 
 
-def _operands(a: Any, b: Any, names: tuple[str, str]) -> tuple[NDArray[Any], NDArray[Any]]:
-    arrays = _as_array(a), _as_array(b)
-    for name, array in zip(names, arrays, strict=True):
-        if array.dtype.type not in (halfops.bfloat16, np.float16):
-            raise TypeError(
-                f"{name} has dtype {array.dtype}; it must be bfloat16 or float16. "
-                "Round a wider reference with astype or halfops.cast first"
-            )
-    if arrays[0].dtype != arrays[1].dtype:
+def _result(name: str, x: Any) -> NDArray[Any]:
+    """An array whose ulps are counted."""
+    array = _as_array(x)
+    if not _is_float(array.dtype) or array.itemsize > 4:
         raise TypeError(
-            f"{names[0]} has dtype {arrays[0].dtype} and {names[1]} has dtype {arrays[1].dtype}; "
-            "they must be the same"
+            f"{name} has dtype {array.dtype}; it must be float32, float16, bfloat16 or one of "
+            "halfops' narrow formats"
         )
-    return arrays
+    return array
 
 
-def _rank(x: NDArray[Any], flush_subnormals: bool) -> tuple[NDArray[np.int32], NDArray[np.bool]]:
-    """The signed number of steps from zero to each value, and where the NaNs are."""
-    smallest_normal = 1 << int(np.finfo(x.dtype).nmant)
-    bits = x.view(np.uint16)
-    size = (bits & (_SIGN - 1)).astype(np.int32)
-    is_nan = size > _SIGN - smallest_normal
+def _numbers(name: str, x: Any) -> NDArray[Any]:
+    array = _as_array(x)
+    if not _is_float(array.dtype) and array.dtype.kind not in "iu":
+        raise TypeError(f"{name} has dtype {array.dtype}; it must hold real numbers")
+    return array
+
+
+def _bits(x: NDArray[Any]) -> NDArray[Any]:
+    return x.view(f"u{x.itemsize}")
+
+
+def _nan_distance(dtype: np.dtype[Any]) -> int:
+    """Further than any two numbers are apart: the distance between NaN and a number."""
+    return 1 << max(8 * dtype.itemsize, 16)
+
+
+def _steps_of_bits(x: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
+    """The number of steps from zero to each magnitude, and where the values are negative."""
+    info = np.finfo(x.dtype)
+    sign = 1 << int(info.nexp + info.nmant)
+    bits: NDArray[Any] = _bits(x).astype(np.int64 if x.itemsize == 4 else np.int32)
+    # A format with no fraction has no zero either, so its first code is one step from there.
+    return (bits & (sign - 1)) + int(info.nmant == 0), bits & sign != 0
+
+
+def _steps_of_values(x: NDArray[Any], dtype: np.dtype[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
+    """The same for float64 values, in the steps of `dtype` and fractions of them."""
+    info = np.finfo(dtype)
+    fraction, lowest = int(info.nmant), round(math.log2(float(info.smallest_normal)))
+    has_infinity = np.isinf(np.array(np.inf).astype(dtype))
+    size = np.fmin(abs(x), 2.0 ** int(info.maxexp if has_infinity else 1023))
+    binade = np.frexp(np.maximum(size, 2.0**lowest))[1] - 1
+    return (binade - lowest) * 2.0**fraction + np.ldexp(size, fraction - binade), x < 0
+
+
+def _rank(x: NDArray[Any], dtype: np.dtype[Any], flush_subnormals: bool) -> NDArray[Any]:
+    steps, negative = _steps_of_bits(x) if x.dtype == dtype else _steps_of_values(x, dtype)
     if flush_subnormals:
-        size = np.maximum(size - (smallest_normal - 1), 0)
-    return np.where(bits & _SIGN, -size, size), is_nan
+        steps = np.maximum(steps - ((1 << int(np.finfo(dtype).nmant)) - 1), 0)
+    return np.where(negative, -steps, steps)
 
 
-def _distance(a: NDArray[Any], b: NDArray[Any], flush_subnormals: bool) -> NDArray[np.int32]:
-    (rank_a, nan_a), (rank_b, nan_b) = _rank(a, flush_subnormals), _rank(b, flush_subnormals)
-    return np.where(nan_a | nan_b, np.int32(_NAN_DISTANCE) * (nan_a != nan_b), abs(rank_a - rank_b))
+def _distance(a: NDArray[Any], b: NDArray[Any], flush_subnormals: bool) -> NDArray[Any]:
+    """In the ulps of `a`. `b` has the same dtype, or float64."""
+    with np.errstate(all="ignore"):
+        apart = abs(_rank(a, a.dtype, flush_subnormals) - _rank(b, a.dtype, flush_subnormals))
+        nan_a, nan_b = np.isnan(a), np.isnan(b)
+    of_nans: NDArray[Any] = apart.dtype.type(_nan_distance(a.dtype)) * (nan_a != nan_b)
+    return np.where(nan_a | nan_b, of_nans, apart)
 
 
 def ulp_distance(a: Any, b: Any, /, *, flush_subnormals: bool = False) -> Any:
     """Return the number of steps between neighbouring values from `a` to `b`, as int32.
 
-    Both are bfloat16 or both float16, and they broadcast. The two zeros are one value, infinity is
-    one step past the largest finite value, and NaN is 0 from any NaN and 65536 from any number.
-    With `flush_subnormals`, subnormals count as zero, and the smallest normal is one step from it.
+    Both have one dtype, of up to 32 bits, and they broadcast. The two zeros are one value, infinity
+    is one step past the largest finite value, and NaN is 0 from any NaN and 65536 from any number.
+    For float32 the result is int64, and NaN is 2**32 from any number. With `flush_subnormals`,
+    subnormals count as zero, and the smallest normal is one step from it.
     """
-    a, b = _operands(a, b, ("a", "b"))
+    a, b = _result("a", a), _result("b", b)
+    if a.dtype != b.dtype:
+        raise TypeError(f"a has dtype {a.dtype} and b has dtype {b.dtype}; they must be the same")
     try:
         np.broadcast_shapes(a.shape, b.shape)
     except ValueError:
@@ -76,51 +111,157 @@ def ulp_distance(a: Any, b: Any, /, *, flush_subnormals: bool = False) -> Any:
     return _distance(a, b, flush_subnormals)[()]
 
 
-def _spread(distances: NDArray[np.int32]) -> str:
-    """How many distances are 0, 1, 2, 3 to 4, 5 to 8 and so on."""
-    counts = np.bincount(distances.ravel(), minlength=_NAN_DISTANCE + 1)
-    parts = []
-    low = 0
-    for high in [0, *(2**power for power in range(16)), _NAN_DISTANCE - 1]:
-        if count := counts[low : high + 1].sum():
-            parts.append(f"{low} ulp: {count}" if low == high else f"{low}-{high} ulp: {count}")
-        low = high + 1
-    if counts[_NAN_DISTANCE]:
-        parts.append(f"NaN against a number: {counts[_NAN_DISTANCE]}")
-    return ", ".join(parts)
+def _spread(distances: NDArray[Any], nan_distance: int) -> Iterator[str]:
+    """How many distances are 0, 1, 2, 3 to 4, 5 to 8 and so on, when rounded up."""
+    numbers = distances[distances < nan_distance]
+    highs = np.array([0, *(2**power for power in range(33))])
+    for index, count in enumerate(np.bincount(np.searchsorted(highs, numbers))):
+        if count:
+            low = f"{highs[index - 1] + 1}-" if index > 2 else ""
+            yield f"{low}{highs[index]} ulp: {count}"
+    if numbers.size < distances.size:
+        yield f"NaN against a number: {distances.size - numbers.size}"
 
 
-def assert_max_ulp(
-    actual: Any, expected: Any, /, max_ulp: int = 1, *, flush_subnormals: bool = False
+def _filled_lines(failed: NDArray[np.bool]) -> Iterator[str]:
+    """Names the rows and the columns in which most elements fail, unless that is all of them."""
+    if failed.ndim < 2:
+        return
+    for noun, axis in ("row", -1), ("column", -2):
+        shares = failed.mean(axis)
+        filled = shares > 0.5
+        if failed.shape[axis] > 2 and filled.any() and not filled.all():
+            places = np.argwhere(filled).tolist()
+            names = [str(at[0] if len(at) == 1 else tuple(at)) for at in places[:_NAMED_LINES]]
+            extent = "" if shares[filled].min() == 1 else "most of "
+            more = f" and {len(places) - len(names)} more" if len(places) > len(names) else ""
+            yield f"failures fill {extent}{noun}{'s' * (len(places) > 1)} {', '.join(names)}{more}"
+
+
+def _compare(
+    actual: NDArray[Any],
+    expected: NDArray[Any],
+    max_ulp: float,
+    atol: NDArray[np.float64],
+    *,
+    flush_subnormals: bool = False,
+    beyond: str,
+    err_msg: str,
 ) -> None:
-    """Raise AssertionError unless every `ulp_distance` is at most `max_ulp`.
-
-    The shapes must be equal, unless `expected` is a scalar. NaN matches NaN and nothing else.
-    """
+    """`beyond` names `atol` in the message."""
     __tracebackhide__ = True
-    try:
-        limit = operator.index(max_ulp)
-    except TypeError:
-        raise TypeError(f"max_ulp is {max_ulp!r}; it must be an int") from None
-    if limit < 0:
-        raise ValueError(f"max_ulp is {limit}; it must be 0 or more")
-    actual, expected = _operands(actual, expected, ("actual", "expected"))
-    if expected.ndim and actual.shape != expected.shape:
-        raise AssertionError(
-            f"actual has shape {actual.shape}, expected has shape {expected.shape}"
-        )
-    expected = np.broadcast_to(expected, actual.shape)
-    distances = _distance(actual, expected, flush_subnormals)
-    count = np.count_nonzero(distances > min(limit, _NAN_DISTANCE - 1))
-    if not count:
+    heading = [err_msg] if err_msg else []
+    if actual.shape != expected.shape:
+        shapes = f"actual has shape {actual.shape}, expected has shape {expected.shape}"
+        raise AssertionError("\n".join([*heading, shapes]))
+    nearest, tolerant = expected, atol.any()
+    if tolerant or expected.dtype != actual.dtype:
+        with np.errstate(all="ignore"):
+            nearest = expected.astype(np.float64)
+            moved = np.clip(actual.astype(np.float64), nearest - atol, nearest + atol)
+            nearest = np.where(np.isnan(moved), nearest, moved)
+    distances = _distance(actual, nearest, flush_subnormals)
+    nan_distance = _nan_distance(actual.dtype)
+    failed = distances > min(max_ulp, nan_distance - 1)
+    if not failed.any():
         return
     index = tuple(map(int, np.unravel_index(distances.argmax(), distances.shape)))
     worst = distances[index]
     lines = [
-        f"{count} of {distances.size} {actual.dtype} values are more than {limit} ulp apart",
+        *heading,
+        f"{np.count_nonzero(failed)} of {failed.size} {actual.dtype} values are more than "
+        f"{max_ulp} ulp apart" + (f", beyond {beyond}" if tolerant else ""),
         f"worst at index {index}: "
-        + ("NaN against a number" if worst == _NAN_DISTANCE else f"{worst} ulp"),
+        + ("NaN against a number" if worst == nan_distance else f"{round(worst.item(), 3)} ulp"),
     ]
-    for name, array in [("actual", actual), ("expected", expected)]:
-        lines.append(f"  {name:8} {array.item(index)!r} (0x{array.view(np.uint16)[index]:04x})")
-    raise AssertionError("\n".join([*lines, f"distances: {_spread(distances)}"]))
+    for name, array in ("actual", actual), ("expected", expected):
+        lines.append(f"  {name:8} {array.item(index)!r}")
+        if array.dtype == actual.dtype:
+            lines[-1] += f" (0x{_bits(array)[index]:0{2 * array.itemsize}x})"
+    if tolerant:
+        lines.append(f"  {beyond} is {np.broadcast_to(atol, actual.shape)[index]:.3g} there")
+    lines.append(f"distances: {', '.join(_spread(distances, nan_distance))}")
+    raise AssertionError("\n".join([*lines, *_filled_lines(failed)]))
+
+
+def assert_max_ulp(
+    actual: Any,
+    expected: Any,
+    /,
+    max_ulp: float = 1,
+    *,
+    flush_subnormals: bool = False,
+    atol: Any = 0,
+    err_msg: str = "",
+) -> None:
+    """Raise AssertionError unless `actual` is within `max_ulp` of a value within `atol` of
+    `expected`.
+
+    `expected` has the dtype of `actual`, or a wider one. A wider one is not rounded: the distance
+    is in ulps of `actual` and fractions of them, so 0.5 asks for correct rounding. The shapes must
+    be equal, unless `expected` is a scalar, and `atol` broadcasts to them. NaN matches NaN and
+    nothing else.
+    """
+    __tracebackhide__ = True
+    if not isinstance(max_ulp, float | np.floating) and not hasattr(max_ulp, "__index__"):
+        raise TypeError(f"max_ulp is {max_ulp!r}; it must be an int or a float")
+    if not max_ulp >= 0:
+        raise ValueError(f"max_ulp is {max_ulp}; it must be 0 or more")
+    actual, expected = _result("actual", actual), _numbers("expected", expected)
+    if expected.dtype != actual.dtype and expected.itemsize <= actual.itemsize:
+        raise TypeError(
+            f"actual has dtype {actual.dtype} and expected has dtype {expected.dtype}; they must "
+            "be the same, or expected wider"
+        )
+    atol = _numbers("atol", atol).astype(np.float64)
+    if not (atol >= 0).all():
+        raise ValueError(f"atol holds {atol.min()}; it must be 0 or more")
+    try:
+        np.broadcast_to(atol, actual.shape)
+    except ValueError:
+        raise ValueError(
+            f"atol has shape {atol.shape}; it must broadcast to that of actual, {actual.shape}"
+        ) from None
+    _compare(
+        actual,
+        expected if expected.ndim else np.broadcast_to(expected, actual.shape),
+        max_ulp,
+        atol,
+        flush_subnormals=flush_subnormals,
+        beyond="atol",
+        err_msg=err_msg,
+    )
+
+
+def assert_matmul(
+    actual: Any, a: Any, b: Any, /, *, accumulator: Any = np.float32, err_msg: str = ""
+) -> None:
+    """Raise AssertionError unless `actual` is `a @ b`, summed in `accumulator` and rounded once.
+
+    For sums of n terms, with u half the accumulator's epsilon, an element may be half an ulp from
+    a value within `u * (4 * sqrt(n) * (abs(a) @ abs(b)) + n / 2 * abs(a @ b))` of the exact one.
+    Each term may also lose the accumulator's smallest subnormal.
+    """
+    __tracebackhide__ = True
+    actual, a, b = _result("actual", actual), _numbers("a", a), _numbers("b", b)
+    try:
+        info = np.finfo(accumulator)
+    except (TypeError, ValueError):
+        raise TypeError(
+            f"accumulator is {accumulator!r}; it must be a floating-point dtype"
+        ) from None
+    with np.errstate(all="ignore"):
+        a, b = a.astype(np.float64), b.astype(np.float64)
+        try:
+            exact = np.asarray(a @ b)
+        except ValueError:
+            raise ValueError(
+                f"a has shape {a.shape} and b has shape {b.shape}; they must suit a @ b"
+            ) from None
+        terms = a.shape[-1]
+        # Roundings that fall either way grow as the root of their number. Those that all fall one
+        # way, as with equal terms, add up to u times the sum of the running totals.
+        bound = 4 * math.sqrt(terms) * (abs(a) @ abs(b)) + terms / 2 * abs(exact)
+        bound = bound * float(info.eps) / 2 + terms * float(info.smallest_subnormal)
+    bound = np.where(np.isfinite(bound), bound, 0)
+    _compare(actual, exact, 0.5, bound, beyond="the bound on accumulation", err_msg=err_msg)

@@ -5,10 +5,13 @@ import pytest
 
 import halfops
 from halfops import bfloat16
-from halfops.testing import assert_max_ulp, ulp_distance
+from halfops.testing import assert_matmul, assert_max_ulp, ulp_distance
 from oracles import as_float64, peer
 
-pytestmark = pytest.mark.parametrize("dtype", [bfloat16, np.float16])
+
+@pytest.fixture(params=[bfloat16, np.float16])
+def dtype(request):
+    return request.param
 
 
 def from_bits(bits, dtype):
@@ -70,21 +73,35 @@ def test_the_message(dtype):
         f"  actual   {2.109375 if dtype is bfloat16 else 2.013671875} (0x4007)",
         "  expected 2.0 (0x4000)",
         "distances: 0 ulp: 2, 1 ulp: 1, 2 ulp: 1, 5-8 ulp: 2",
+        "failures fill row 1",
     ]
 
 
 def test_bad_arguments(dtype):
     x = np.ones(3, dtype)
-    with pytest.raises(TypeError, match="expected has dtype float32; it must be bfloat16 or"):
-        assert_max_ulp(x, np.ones(3, np.float32))
+    with pytest.raises(TypeError, match="actual has dtype float64; it must be float32, float16"):
+        assert_max_ulp(np.ones(3), x)
+    with pytest.raises(TypeError, match="must be the same, or expected wider"):
+        assert_max_ulp(x.astype(np.float32), x)
+    with pytest.raises(TypeError, match="expected has dtype complex128"):
+        assert_max_ulp(x, 1j)
+    for atol in -1, np.nan, [0, -1, 0]:
+        with pytest.raises(ValueError, match="atol holds"):
+            assert_max_ulp(x, x, atol=atol)
+    with pytest.raises(ValueError, match=r"atol has shape \(2, 3\)"):
+        assert_max_ulp(x, x, atol=np.ones((2, 3)))
+    with pytest.raises(ValueError, match=r"a has shape \(3,\) and b has shape \(2,\)"):
+        assert_matmul(x[0], x, x[:2])
+    with pytest.raises(TypeError, match="accumulator is 'int32'"):
+        assert_matmul(x[0], x, x, accumulator="int32")
     with pytest.raises(TypeError, match="must be the same"):
         ulp_distance(x, x.astype(np.float16 if dtype is bfloat16 else bfloat16))
     with pytest.raises(ValueError, match="must broadcast"):
         ulp_distance(x, x[:2])
     with pytest.raises(ValueError, match="max_ulp is -1"):
         assert_max_ulp(x, x, -1)
-    with pytest.raises(TypeError, match=r"max_ulp is 0\.5"):
-        assert_max_ulp(x, x, 0.5)
+    with pytest.raises(TypeError, match="max_ulp is '1'"):
+        assert_max_ulp(x, x, "1")
 
 
 def test_other_packages_arrays(dtype):
@@ -92,3 +109,155 @@ def test_other_packages_arrays(dtype):
     tensor = torch.tensor([1.0, 2.0], dtype=getattr(torch, dtype.__name__))
     array = from_bits([0x4000, 0x4001], getattr(ml_dtypes, dtype.__name__, dtype))
     assert halfops.testing.ulp_distance(tensor[1:], array).tolist() == [0, 1]
+
+
+def test_float32_distances():
+    one, tiny, inf = np.float32([1, 2.0**-149, np.inf])
+    a, b = np.float32([one, tiny, inf, np.nan]), np.float32([2, -tiny, -inf, 0])
+    assert ulp_distance(a, b).tolist() == [2**23, 2, 2 * 0x7F800000, 2**32]
+    with pytest.raises(AssertionError, match=r"8388608 ulp\n  actual   1.0 \(0x3f800000\)"):
+        assert_max_ulp(a[:2], b[:2], 2**23 - 1)
+
+
+def check_fractions_of_a_step(values, dtype):
+    """`values` are ascending neighbours in the dtype."""
+    low, between = values[:-1].astype(dtype), values[:-1] + 0.25 * np.diff(values)
+    assert_max_ulp(low, between, 0.25)
+    with pytest.raises(AssertionError, match=f"^{low.size} of {low.size} "):
+        assert_max_ulp(low, between, 0.249)
+    assert_max_ulp(values[1:].astype(dtype), between, 0.75)
+
+
+def test_a_wider_expected_is_measured_in_ulps_of_actual(dtype):
+    values = as_float64(from_bits(np.arange(2**16), dtype))
+    check_fractions_of_a_step(np.unique(values[np.isfinite(values)]), dtype)
+    check_fractions_of_a_step(1 + np.arange(9) * 2.0**-23, np.float32)
+    assert_max_ulp(np.array([np.inf, -np.inf, np.nan], dtype), [1e300, -np.inf, np.nan], 0)
+    assert_max_ulp(np.zeros(3, dtype), 0, 0)
+    with pytest.raises(AssertionError, match=r"1.0 ulp\n.*\n  expected 1e\+300\n"):
+        assert_max_ulp(np.finfo(dtype).max, 1e300, 0.5)
+
+
+NARROW = [name for name in halfops.__all__ if name.startswith("float")]
+
+
+@pytest.mark.parametrize("name", NARROW)
+def test_narrow_results(name):
+    dtype, theirs = getattr(halfops, name), getattr(peer("ml_dtypes"), name)
+    codes = np.arange(2 ** int(name[5]), dtype=np.uint8)
+    with np.errstate(invalid="ignore"):
+        values = codes.view(theirs).astype(np.float64)
+    numbers = ~np.isnan(values)
+    ladder, ranks = np.unique(values[numbers], return_inverse=True)
+    x = codes[numbers].view(dtype)
+    np.testing.assert_array_equal(ulp_distance(x[:, None], x), abs(ranks[:, None] - ranks))
+    assert (ulp_distance(codes[~numbers].view(theirs), x[0]) == 2**16).all()
+    check_fractions_of_a_step(ladder[np.isfinite(ladder)], dtype)
+    with pytest.raises(AssertionError, match=r"1 ulp\n  actual .* \(0x01\)\n"):
+        assert_max_ulp(x[1], x[2], 0)
+
+
+def test_products_of_narrow_factors_and_with_a_narrow_result():
+    a, b = factors("normal", halfops.float8_e4m3fn, 300)
+    product = a.astype(np.float32) @ b.astype(np.float32)
+    assert_matmul(product.astype(a.dtype), a, b)
+    with pytest.raises(AssertionError, match="float8_e4m3fn values"):
+        assert_matmul(halfops.cast(product, a.dtype, rounding="toward_zero"), a, b)
+
+
+def test_atol_adds_to_the_ulps(dtype):
+    step = float(np.finfo(dtype).eps)
+    actual = np.array([1 + 4 * step, 1e-3], dtype)
+    assert_max_ulp(actual, np.array([1, 0], dtype), 1, atol=[3 * step, 2e-3])
+    with pytest.raises(AssertionError, match=r"^layer 7\n1 of 2 .* beyond atol\n.*\(0,\): 1.5 ulp"):
+        assert_max_ulp(actual, [1, 0], 1, atol=[2.5 * step, 2e-3], err_msg="layer 7")
+    for pair in (np.nan, 1), (1, np.nan), (1, np.inf):
+        with pytest.raises(AssertionError):
+            assert_max_ulp(*np.array(pair, dtype), atol=np.inf)
+
+
+@pytest.mark.parametrize(
+    ("shape", "wrong", "last_line"),
+    [
+        ((6, 20), np.s_[:, 19], "failures fill column 19"),
+        ((6, 20), np.s_[1:3, 2:], "failures fill most of rows 1, 2"),
+        ((6, 20), np.s_[:, :10], "failures fill columns 0, 1, 2, 3, 4, 5, 6, 7 and 2 more"),
+        ((2, 6, 20), np.s_[1, 4], "failures fill row (1, 4)"),
+        ((6, 20), np.s_[2, 3], "distances:"),
+        ((6, 20), np.s_[:], "distances:"),
+    ],
+)
+def test_failures_that_fill_a_line(shape, wrong, last_line):
+    actual = np.ones(shape, bfloat16)
+    actual[wrong] = 2
+    with pytest.raises(AssertionError) as caught:
+        assert_max_ulp(actual, 1.0)
+    assert str(caught.value).splitlines()[-1].startswith(last_line)
+
+
+FILLS = {
+    "normal": lambda rng, shape: rng.standard_normal(shape),
+    "positive": lambda rng, shape: rng.uniform(0, 1, shape),
+    "equal": lambda rng, shape: np.full(shape, rng.uniform(0.1, 1)),
+    "heavy tails": lambda rng, shape: rng.standard_t(3, shape),
+}
+
+
+def factors(fill, dtype, depth=4096):
+    rng = np.random.default_rng(depth)
+    return [FILLS[fill](rng, shape).astype(dtype) for shape in [(24, depth), (depth, 40)]]
+
+
+def summed_in(accumulator, a, b):
+    total = np.zeros((len(a), b.shape[1]), accumulator)
+    for column, row in zip(as_float64(a).T, as_float64(b), strict=True):
+        total = (as_float64(total) + np.outer(column, row)).astype(accumulator)
+    return total
+
+
+@pytest.mark.parametrize("fill", FILLS)
+@pytest.mark.parametrize("depth", [0, 1, 7, 300, 4096])
+def test_right_products_pass(fill, depth):
+    a, b = factors(fill, bfloat16, depth)
+    assert_matmul(a @ b, a, b)
+    assert_matmul(a[0] @ b[:, 0], a[0], b[:, 0])
+    assert_matmul(a.reshape(2, 12, depth) @ b, a.reshape(2, 12, depth), b)
+    assert_matmul(summed_in(np.float32, a, b), a, b)
+
+
+@pytest.mark.parametrize("fill", FILLS)
+@pytest.mark.parametrize("name", ["bfloat16", "float16", "float32"])
+def test_pytorch_products_pass(fill, name):
+    torch = peer("torch")
+    a, b = (torch.from_numpy(x).to(getattr(torch, name)) for x in factors(fill, np.float32))
+    assert_matmul(a @ b, a, b)
+
+
+@pytest.mark.parametrize(
+    ("fill", "result"), [("normal", bfloat16), ("normal", np.float32), ("positive", np.float32)]
+)
+def test_one_dropped_term_fails(fill, result):
+    a, b = factors(fill, bfloat16)
+    exact, terms = as_float64(a) @ as_float64(b), as_float64(a[5]) * as_float64(b[:, 9])
+    assert_matmul(exact.astype(result), a, b)
+    exact[5, 9] -= terms[abs(abs(terms) - abs(terms).mean()).argmin()]
+    with pytest.raises(AssertionError, match=r"^tile\n1 of 960 .*\nworst at index \(5, 9\)"):
+        assert_matmul(exact.astype(result), a, b, err_msg="tile")
+
+
+@pytest.mark.parametrize("fill", FILLS)
+@pytest.mark.parametrize("depth", [64, 4096])
+def test_a_bfloat16_accumulator_fails_unless_it_is_named(fill, depth):
+    a, b = factors(fill, bfloat16, depth)
+    product = summed_in(bfloat16, a, b)
+    assert_matmul(product, a, b, accumulator=bfloat16)
+    with pytest.raises(AssertionError, match="beyond the bound on accumulation"):
+        assert_matmul(product, a, b)
+
+
+def test_products_that_are_not_finite_or_of_another_shape():
+    a, b = np.array([[np.inf, 1], [np.nan, 1], [1, 1]], bfloat16), np.ones(2, bfloat16)
+    assert_matmul(np.array([np.inf, np.nan, 2], bfloat16), a, b)
+    for wrong in [1, np.nan, 2], [np.inf, 1, 2], [np.inf, np.nan, np.nan], [2]:
+        with pytest.raises(AssertionError):
+            assert_matmul(np.array(wrong, bfloat16), a, b)
