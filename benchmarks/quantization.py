@@ -52,6 +52,12 @@ def peer_calls(scheme: str, block: Block) -> tuple[Callable[[Any], Any], Callabl
     return functools.partial(torchao_quantize, scheme), lambda q: q.dequantize(torch.bfloat16)
 
 
+def warmed(function: Callable[[Any], Any], x: Any) -> Callable[[], Any]:
+    """A first call imports torchao, which takes seconds."""
+    function(x[:1])
+    return functools.partial(function, x)
+
+
 def both_ways(scheme: str, block: Block = None, label: str = "") -> list[Row]:
     peer = TORCH if scheme == "fp8_e4m3" else TORCHAO
     there, back = peer_calls(scheme, block)
@@ -61,8 +67,9 @@ def both_ways(scheme: str, block: Block = None, label: str = "") -> list[Row]:
         Row(
             f"quantize, {scheme}{label}",
             (MATRIX,),
-            {OURS: ours, peer: there},
+            {OURS: functools.partial(warmed, ours), peer: functools.partial(warmed, there)},
             targets,
+            prepares=True,
             covers=("quantize",),
         ),
         Row(

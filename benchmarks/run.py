@@ -20,7 +20,18 @@ from typing import Any
 
 import report
 
-SUITES = ["main", "products", "narrow", "minor", "cliffs", "small", "sizes", "growth", "costs"]
+SUITES = [
+    "main",
+    "products",
+    "narrow",
+    "quantization",
+    "minor",
+    "cliffs",
+    "small",
+    "sizes",
+    "growth",
+    "costs",
+]
 THREAD_VARIABLES = ["HALFOPS", "OMP", "OPENBLAS", "MKL"]
 
 
@@ -45,7 +56,7 @@ def parse_arguments() -> argparse.Namespace:
         "--suites",
         nargs="+",
         choices=SUITES,
-        default=["main", "products", "narrow", "minor", "small", "costs"],
+        default=["main", "products", "narrow", "quantization", "minor", "small", "costs"],
     )
     add("--rows", default="", help="only the rows whose names match this regular expression")
     add("--sizes", nargs="+", type=positive, help="such as 8 2^20; each suite has its own")
