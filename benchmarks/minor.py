@@ -160,6 +160,7 @@ MINOR = [
         "testing.assert_matmul",
         (MATRIX, MATRIX),
         ASSERT_MATMUL,
+        times({NUMPY: 1}, ANY_SIZE),
         scales=False,
         uses_blas=True,
         covers=("testing.assert_matmul",),
