@@ -48,7 +48,8 @@ static void widen_and_map_block(const ho_block *block, const void *context) {
     _Alignas(64) uint16_t halves[HO_MAP_OPERANDS][4 * WIDENED];
     ho_map widened = *map;
     for (int64_t i = 0; i < block->count; i += (int64_t)HO_COUNT_OF(halves[0])) {
-        ho_block part = {.count = ho_min(HO_COUNT_OF(halves[0]), block->count - i)};
+        ho_block part = *block;
+        part.count = ho_min(HO_COUNT_OF(halves[0]), block->count - i);
         for (int k = 0; k < HO_MAP_OPERANDS && map->formats[k] != HO_ABSENT; k++) {
             part.data[k] = block->data[k] + i * ho_format_size(map->formats[k]);
             if (ho_is_narrow(map->formats[k])) {
