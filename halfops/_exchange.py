@@ -1,5 +1,6 @@
 """Sharing memory with other array libraries."""
 
+import sys
 from typing import Any
 
 import numpy as np
@@ -55,9 +56,19 @@ class _Reversed(np.ndarray[Any, Any]):
         return to_dlpack(array).__dlpack__(**options)
 
 
+def _check_tensor(x: Any) -> None:
+    """PyTorch's own export drops a pending negation, and gives addresses that are no memory."""
+    if x.is_cpu:
+        _core.host_view(x)
+    elif x.is_neg():
+        raise ValueError("x has a pending negation; pass its .resolve_neg()")
+
+
 def to_dlpack(x: Any, /) -> Any:
     """Return an object that shares the memory of `x`, for `torch.from_dlpack` and its like."""
     if hasattr(x, "__dlpack__") and not isinstance(x, np.ndarray):
+        if isinstance(x, getattr(sys.modules.get("torch"), "Tensor", ())):
+            _check_tensor(x)
         return x
     array = asarray(x)
     if array.ndim and min(array.strides) < 0:

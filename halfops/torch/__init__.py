@@ -4,7 +4,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 import torch.distributed as dist
@@ -115,6 +115,12 @@ class Adagrad(_base.Optimizer):
     ) -> None:
         super().__init__(params, **_options.given_options(locals()))
         self._make_states()
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the options and the state. As in torch, the moments are not copies."""
+        # A distributed checkpoint reads only what is here, and takes a partial state for a whole.
+        self._make_states()
+        return super().state_dict()
 
     def share_memory(self) -> None:
         """Move the arrays of the state to shared memory, for processes that train together."""

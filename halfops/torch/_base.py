@@ -176,12 +176,13 @@ class Optimizer(torch.optim.Optimizer, _clipping.Record):
         """
         if self._in_backward.handle:
             return True
-        return self._shard_group is None and any(
+        halves = (
             param.grad is not None
             and param.grad.dtype is torch.float16
             and not _shards.is_flattened(param)
             for param in self._params()
         )
+        return self._shard_group is None and any(halves) and not _shards.is_in_sharded_scaler()
 
     def _params(self) -> Iterator[Tensor]:
         return (param for group in self.param_groups for param in group["params"])

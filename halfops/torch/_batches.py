@@ -68,6 +68,9 @@ def batches_of(
         if type(grad) is not Tensor and _shards.is_dtensor(param):
             sharding = _shards.Sharding.of(param)
             grad = _shards.local_gradient(param, grad)
+        elif grad.is_neg() or grad._is_zerotensor():
+            # Autograd leaves such lazy gradients, as for torch.sgn.
+            grad = torch.empty_like(param, dtype=grad.dtype).copy_(grad)
         # Neighbours are nearly always in one place, and comparing is cheaper than hashing.
         place = param.is_cpu or param.device, sharding
         if place != last_place:

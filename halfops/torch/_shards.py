@@ -1,6 +1,7 @@
 """Parameters that are spread over processes, for `halfops.torch`."""
 
 import sys
+import traceback
 from typing import Any, NamedTuple
 
 import torch
@@ -18,6 +19,17 @@ def is_dtensor(tensor: object) -> bool:
 def is_flattened(param: object) -> bool:
     """Whether `FullyShardedDataParallel`, the first FSDP, has taken the parameter over."""
     return getattr(param, "_fsdp_flattened", False)
+
+
+def is_in_sharded_scaler() -> bool:
+    """Whether a `ShardedGradScaler` is among the callers. It tells an optimizer in no other way
+    than by a deprecated argument."""
+    module = sys.modules.get("torch.distributed.fsdp.sharded_grad_scaler")
+    return module is not None and any(
+        frame.f_code is module.ShardedGradScaler.step.__code__
+        and isinstance(frame.f_locals["self"], module.ShardedGradScaler)
+        for frame, _ in traceback.walk_stack(sys._getframe())
+    )
 
 
 class Sharding(NamedTuple):

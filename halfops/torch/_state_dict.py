@@ -77,7 +77,10 @@ class Reader:
             widened = (self.checked(own)["state_dtype"], options["state_dtype"])
             for key, param in zip(group["params"], own["params"], strict=True):
                 # A parameter that has had no gradient yet has no state.
-                if (entry := unread.pop(key, None)) is not None and not _foreign.is_blank(entry):
+                # torch's Adagrad makes one even for integers, which can never have a gradient.
+                entry = unread.pop(key, None)
+                trainable = param.is_floating_point() or param.is_complex()
+                if entry is not None and trainable and not _foreign.is_blank(entry):
                     where = f"state_dict['state'][{key!r}]"
                     label = partial(Labels(self.groups), position)
                     dtypes = _state.array_dtypes(self.algorithm, options, param, label)

@@ -48,6 +48,8 @@ class Step:
         self._algorithm, self._states, self._rank, self._labels = algorithm, states, rank, labels
         self._new_states: dict[Tensor, State] = {}
         self._actions: list[Action] = []
+        # A parameter with a sparse gradient has a batch for each time that it is listed.
+        self._taken_alone: Counter[int] = Counter()
 
     def add(self, batch: Batch, grad_scale: float) -> None:
         """The kernel's own checks are the cheapest way to learn that a state does not fit."""
@@ -122,7 +124,11 @@ class Step:
             rows, read, write = _stage_rows(whole, batch.rows, batch.grads[0].shape)
             params, states, before, after = [rows["param"]], [rows], [read], [write, *after]
         columns = _Columns(params, batch.grads, states, steps, batch.positions)
-        return [*before, *self._kernels(batch, columns, grad_scale), *after]
+        alone = id(batch.params[0]) if len(params) == 1 else 0
+        steps[0] += self._taken_alone[alone]
+        kernels = self._kernels(batch, columns, grad_scale)
+        self._taken_alone[alone] += bool(alone)
+        return [*before, *kernels, *after]
 
     def _kernels(self, batch: Batch, columns: _Columns, grad_scale: float) -> list[Action]:
         """Tied parameters are updated one after the other, as by torch. One call refuses them, so

@@ -150,6 +150,15 @@ def test_pending_negation(shape):
         assert halfops.max(negated.resolve_neg()) == -2
 
 
+def test_to_dlpack_passes_on_only_tensors_that_it_could_read():
+    plain, freed = ones(), ones(OFFSET + LENGTH)[OFFSET:]
+    freed.untyped_storage().resize_(0)
+    assert halfops.to_dlpack(plain) is plain
+    for tensor in torch._neg_view(plain), freed, WITHOUT_MEMORY["zero"]():
+        with pytest.raises(ValueError, match=r"^x "):
+            halfops.to_dlpack(tensor)
+
+
 def test_pending_conjugation_or_negation_of_another_dtype():
     with pytest.raises(TypeError, match=r"^x .*conjugate"):
         halfops.asarray(torch.full((2,), 1j).conj())

@@ -254,6 +254,68 @@ def test_a_remainder_does_not_survive_a_stay_with_torch():
     assert not ours.state(0)["remainder"].any()
 
 
+def test_a_sparse_parameter_that_is_listed_twice(torch):
+    def program(module):
+        embedding = torch.nn.Embedding.from_pretrained(torch.ones(3, 1), False, sparse=True)
+        with pytest.warns(UserWarning, match="duplicate parameters"):
+            optimizer = module.Adagrad([embedding.weight] * 2, lr=0.5, lr_decay=0.5)
+        for _ in range(2):
+            optimizer.zero_grad()
+            embedding(torch.tensor([1])).sum().backward()
+            with torch.sparse.check_sparse_tensor_invariants():
+                optimizer.step()
+        return embedding.weight, optimizer.state[embedding.weight]
+
+    assert_same_as_torch(torch, program)
+
+
+def test_lazy_gradients_that_autograd_leaves(torch):
+    def program(module):
+        a, b, c = (torch.ones(shape, requires_grad=True) for shape in [(), (), 3])
+        ((torch.complex(a, b).conj() * (1 + 2j)).real + torch.sgn(c).sum()).backward()
+        assert b.grad.is_neg()
+        assert c.grad._is_zerotensor()
+        module.AdamW([a, b, c], lr=0.1).step()
+        return a, b, c
+
+    assert_same_as_torch(torch, program)
+
+
+def test_torchs_adagrad_state_of_a_model_with_integers(torch):
+    params = [torch.ones(3), torch.nn.Parameter(torch.ones(3, dtype=torch.uint8), False)]
+    params[0].grad = torch.full((3,), 2.0)
+    theirs, ours = torch.optim.Adagrad(params), halfops.torch.Adagrad(params)
+    theirs.step()
+    ours.load_state_dict(theirs.state_dict())
+    assert [state["sum"].tolist() for state in ours.state.values()] == [[4, 4, 4]]
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+@pytest.mark.parametrize("late", ["unfrozen", "added"])
+def test_adagrad_resumes_a_parameter_that_came_late(torch, late, tmp_path):
+    dcp = peer("torch.distributed.checkpoint")
+    states = peer("torch.distributed.checkpoint.state_dict")
+
+    def make():
+        model = torch.nn.ParameterList([torch.ones(2), torch.ones(2)])
+        model[1].requires_grad = late == "added"
+        optimizer = halfops.torch.Adagrad([*model][: 1 if late == "added" else 2])
+        model[1].requires_grad = True
+        if late == "added":
+            optimizer.add_param_group({"params": [model[1]]})
+        return model, optimizer
+
+    model, optimizer = make()
+    (2 * sum(model)).sum().backward()
+    optimizer.step()
+    dcp.save(states.get_optimizer_state_dict(model, optimizer), checkpoint_id=tmp_path)
+    model, optimizer = make()
+    template = states.get_optimizer_state_dict(model, optimizer)
+    dcp.load(template, checkpoint_id=tmp_path)
+    states.set_optimizer_state_dict(model, optimizer, template)
+    assert [optimizer.state[param]["sum"].tolist() for param in model] == [[4, 4]] * 2
+
+
 @pytest.mark.parametrize("kind", [*KINDS, "SGD"])
 def test_distributed_checkpoints_pass_to_and_from_torch(kind, tmp_path):
     shaping = {"momentum": 0.5} if kind == "SGD" else {}

@@ -394,9 +394,8 @@ def an_overflow_on_one_rank_is_seen_by_both():
             ([torch.ones(4, dtype=dtype)], {"shard_group": dist.group.WORLD}),
             ([*flattened_model(dtype, use_orig_params=False).parameters()], {}),
             ([distribute_tensor(torch.ones(4, dtype=dtype), mesh, [Shard(0)])], {}),
+            ([torch.ones(4, dtype=dtype)], {}),
         ]
-        if dtype != torch.float16:
-            cases.append(([torch.ones(4, dtype=dtype)], {}))
         for (param,), options in cases:
             optimizer = halfops.torch.AdamW([param], lr=0.5, **options)
             scaler = ShardedGradScaler("cpu")
