@@ -5,11 +5,14 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 import halfops
 from oracles import peer
 
 
 # One test, so that the pair starts once however the tests are dealt out to workers.
+@pytest.mark.heavy
 def test_two_ranks(tmp_path):
     peer("torch")
     environment = os.environ | {
