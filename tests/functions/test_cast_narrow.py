@@ -72,7 +72,11 @@ def assert_same_codes(actual, expected):
 
 
 @each_narrow
-@pytest.mark.parametrize("source", [*DTYPES, FLOAT64], ids=str)
+@pytest.mark.parametrize(
+    "source",
+    [FLOAT32, FLOAT64, *(pytest.param(t, marks=pytest.mark.heavy) for t in (BFLOAT16, FLOAT16))],
+    ids=str,
+)
 def test_every_mode_from_a_wide_format(backend, source, dtype):
     few = backend.emulated
     x = inputs(source, dtype, few)
