@@ -188,7 +188,7 @@ static unsigned run_task(void *context, int64_t task) {
         return run_pieces(true, plan, task);
     }
     const ho_product_notes notes = run_pieces(false, plan, task);
-    return notes | ho_float32_underflow(&plan->product.out);
+    return notes | ho_float32_flags(&plan->product.out);
 }
 
 /* A stack of short dot products, DOT_GROUP at a time: run_task would spend longer on each piece. */
@@ -209,7 +209,7 @@ static unsigned run_short_dots(void *context, int64_t task) {
         return short_dots(true, p, task);
     }
     const ho_product_notes notes = short_dots(false, p, task);
-    return notes | ho_float32_underflow(&p->out);
+    return notes | ho_float32_flags(&p->out);
 }
 
 static method choose_method(const ho_product *p) {

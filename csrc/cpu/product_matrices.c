@@ -8,8 +8,10 @@
 
 enum { RUN_BLOCK = 512 };
 
-ho_product_notes ho_float32_underflow(const ho_matrices *out) {
-    return out->format == HO_F32 && fetestexcept(FE_UNDERFLOW) ? HO_SAW_UNDERFLOW : 0;
+ho_product_notes ho_float32_flags(const ho_matrices *out) {
+    const int raised = out->format == HO_F32 ? fetestexcept(FE_UNDERFLOW | FE_OVERFLOW) : 0;
+    return (raised & FE_UNDERFLOW ? HO_SAW_UNDERFLOW : 0) |
+           (raised & FE_OVERFLOW ? HO_SAW_OVERFLOW : 0);
 }
 
 void ho_load_run(ho_format format, void *to, const ho_matrices *m, const char *from, int64_t stride,
@@ -137,5 +139,6 @@ static bool operands_reach(const ho_product *product, int32_t least) {
 unsigned ho_product_flags(const ho_product *p, ho_product_notes notes) {
     return (notes & HO_SAW_NAN && !operands_reach(p, 0x7f800001) ? HO_FP_INVALID : 0) |
            (notes & HO_SAW_INFINITY && !operands_reach(p, 0x7f800000) ? HO_FP_OVERFLOW : 0) |
+           (notes & HO_SAW_OVERFLOW ? HO_FP_OVERFLOW : 0) |
            (notes & HO_SAW_UNDERFLOW ? HO_FP_UNDERFLOW : 0);
 }

@@ -53,7 +53,8 @@ HO_INLINE bool ho_fits_bfloat16(ho_format format) {
 /* Notes about results, for ho_product_flags. They are combined by OR, with one another and with
  * the pool's HO_INTERRUPTED. HO_PRODUCT_FAILED is a lack of memory. */
 typedef unsigned ho_product_notes;
-enum { HO_SAW_NAN = 1, HO_SAW_INFINITY = 2, HO_SAW_UNDERFLOW = 4, HO_PRODUCT_FAILED = 8 };
+enum { HO_SAW_NAN = 1, HO_SAW_INFINITY = 2, HO_SAW_UNDERFLOW = 4, HO_SAW_OVERFLOW = 8 };
+enum { HO_PRODUCT_FAILED = 16 };
 
 /* Has no branch, so that the compiler can vectorise a loop over it. */
 HO_INLINE ho_product_notes ho_store_bf16_result(char *to, float value) {
@@ -64,8 +65,9 @@ HO_INLINE ho_product_notes ho_store_bf16_result(char *to, float value) {
            (((magnitude < 0x800000) & ((magnitude & 0xffff) != 0)) ? HO_SAW_UNDERFLOW : 0);
 }
 
-/* A float32 result does not show whether it underflowed, so this asks the thread's flag. */
-ho_product_notes ho_float32_underflow(const ho_matrices *out);
+/* A float32 result does not show whether it underflowed, nor whether an infinity is an operand's,
+ * so this asks the thread's flags. */
+ho_product_notes ho_float32_flags(const ho_matrices *out);
 
 /* Converts `count` elements like those of `m`, which are `stride` bytes apart from `from`, into
  * contiguous ones of a format that holds them. */

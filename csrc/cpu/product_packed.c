@@ -32,9 +32,12 @@ typedef struct {
     int64_t spaces, space_bytes, panels_bytes, rows_bytes;
 } packed_plan;
 
-bool ho_product_is_paired(const ho_product *p) {
-    return ho_cpu()->packed.pairs && ho_fits_bfloat16(p->a.format) &&
-           ho_fits_bfloat16(p->b.format) && ho_cpu_has_fast_pair_dot();
+atomic_bool ho_pairing_is_forced;
+
+static bool is_paired(const packed_plan *plan) {
+    return plan->kernels->pairs && ho_fits_bfloat16(plan->product.a.format) &&
+           ho_fits_bfloat16(plan->product.b.format) &&
+           (ho_cpu_has_fast_pair_dot() || ho_pairing_is_forced);
 }
 
 static int64_t words_of(const packed_plan *plan, int64_t depth) {
@@ -111,6 +114,9 @@ static ho_product_notes multiply_block(const packed_plan *plan, const workspace 
                 ? pack(plan, HO_PACK_ACROSS, b, depth, tile->columns, space->panels)
                 : pack(plan, HO_PACK_TURNED, ho_transposed(b), tile->columns, depth, space->panels),
     };
+    if (plan->paired && !ho_cpu_has_fast_pair_dot()) {
+        strip.panel_tininess = UINT16_MAX; /* That of a subnormal avoids the instruction. */
+    }
     ho_product_notes notes = 0;
     for (int64_t first = 0; first < tile->rows; first += group) {
         const int64_t rows = ho_min(group, tile->rows - first);
@@ -169,7 +175,7 @@ static unsigned run_task(void *context, int64_t task) {
         }
     }
     atomic_store(taken_flag(plan, own), false);
-    return notes | ho_float32_underflow(&p->out);
+    return notes | ho_float32_flags(&p->out);
 }
 
 /* The least multiple of `step` that cuts `length` into `parts`. */
@@ -239,7 +245,7 @@ ho_product_notes ho_product_packed(const ho_product *product, bool (*interrupted
     };
     const ho_product *p = &plan.product;
     const int64_t threads = ho_pool_threads();
-    plan.paired = plan.kernels->pairs && ho_product_is_paired(p);
+    plan.paired = is_paired(&plan);
     plan.depth_block = p->depth <= MAX_DEPTH
                            ? p->depth
                            : part_of(p->depth, ho_ceil_div(p->depth, USUAL_DEPTH), DEPTH_STEP);

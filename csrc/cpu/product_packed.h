@@ -2,10 +2,12 @@
 #ifndef HALFOPS_CPU_PRODUCT_PACKED_H
 #define HALFOPS_CPU_PRODUCT_PACKED_H
 
+#include <stdatomic.h>
+
 #include "cpu/product_matrices.h"
 
-/* Whether the product would use the processor's bfloat16 dot product. */
-bool ho_product_is_paired(const ho_product *p);
+/* For the tests: pack in pairs even without the processor's bfloat16 dot product. */
+extern atomic_bool ho_pairing_is_forced;
 
 /* No size is zero. The bits do not depend on the CPU target, the threads or the layout. If memory
  * runs out, nothing has been written. */

@@ -81,7 +81,7 @@ static ho_product_notes multiply_tile(const workspace *work, const ho_product *p
             !work->blas->multiply(work->owner, a, b, out)) {
             return HO_INTERRUPTED;
         }
-        notes |= ho_float32_underflow(&p->out);
+        notes |= ho_float32_flags(&p->out);
         for (int64_t i = 0; k > 0 && i < p->stack * p->rows * p->columns; i++) {
             work->total[i] += work->part[i];
         }

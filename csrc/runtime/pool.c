@@ -1,5 +1,6 @@
 #include "runtime/pool.h"
 
+#include <fenv.h>
 #include <stdatomic.h>
 
 #include "runtime/platform.h"
@@ -122,6 +123,8 @@ static unsigned await_call(worker *self, unsigned seen, int64_t *deadline) {
 static void *worker_main(void *argument) {
     worker *self = argument;
     const int member = (int)(self - pool.members);
+    /* A thread inherits its creator's flags, and a task may read them. */
+    feclearexcept(FE_ALL_EXCEPT);
     unsigned epoch = 0;
     int64_t deadline = ho_monotonic_ns() + SPIN_NS;
     for (;;) {

@@ -110,6 +110,23 @@ def test_past_the_block_sizes(cpu_target, shape, first, order):
     assert_exact(np.asarray(a, order=order), np.asarray(b, order=order))
 
 
+@pytest.mark.parametrize("shape", [(19, 33, 21), (70, 70, 70), (23, 769, 131), (17, 1101, 600)])
+def test_packing_in_pairs_keeps_the_bits(shape):
+    """That is the layout for the bfloat16 dot product, on a target that has one."""
+    n, k, m = shape
+    a, b = normal((n, k), BFLOAT16), normal((k, m), BFLOAT16, 1)
+    _core.set_cpu_target("avx2" if "avx512" in _core.cpu_targets() else _core.get_cpu_target())
+    expected = halfops.matmul(a, b, dtype=FLOAT32)
+    _core.set_cpu_target(_core.cpu_targets()[-1])
+    _core.force_pairing(True)
+    try:
+        for first, second in itertools.product([np.copy, np.asfortranarray, swapped], repeat=2):
+            assert_identical(halfops.matmul(first(a), second(b), dtype=FLOAT32), expected)
+            assert_exact(first(integers(a.shape)), second(integers(b.shape, seed=1)))
+    finally:
+        _core.force_pairing(False)
+
+
 @pytest.mark.parametrize(
     ("a", "b"),
     [

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 import halfops
 from halfops import _core, bfloat16
 from oracles import as_float64, assert_same_values, bf16_bits, bf16_round
+from processes import output_of
 
 
 def integers(shape, seed=0):
@@ -159,6 +160,27 @@ def test_errors(cpu_target, n, m, dtype):
     assert np.isnan(product(np.nan, 1)).all()
     assert np.isinf(product(2, np.inf)).all()
     assert (product(2.0**-65, 2.0**-65) == 40 * 2.0**-130).all()
+
+
+@pytest.mark.parametrize("size", [2, 40])
+def test_a_float32_result_overflows_beside_an_infinite_operand(size):
+    a = np.full((size, size), 3e38, bfloat16)
+    a[0] = np.inf
+    with np.errstate(over="raise"), pytest.raises(FloatingPointError, match="overflow"):
+        a @ np.ones((size, size), np.float32)
+
+
+def test_workers_do_not_report_the_flags_of_the_thread_that_started_them():
+    script = """
+import math, numpy as np, halfops
+halfops.set_num_threads(2)
+a, b = np.ones((64, 2048), np.float32), np.ones((2048, 2048), halfops.bfloat16)
+math.exp(-1000)
+halfops.sum(b)
+with np.errstate(all="raise"):
+    print({(a @ b).item(0) for _ in range(5)})
+"""
+    assert output_of("-c", script) == "{2048.0}\n"
 
 
 def test_a_matrix_vector_product_makes_no_wide_copy():

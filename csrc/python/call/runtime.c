@@ -1,6 +1,7 @@
 /* The thread count and the CPU target, for halfops/_runtime.py. */
 #include "python/module.h"
 
+#include "cpu/product_packed.h"
 #include "cpu/streaming.h"
 #include "runtime/dispatch.h"
 #include "runtime/pool.h"
@@ -68,6 +69,12 @@ static PyObject *set_streaming(PyObject *Py_UNUSED(module), PyObject *args) {
                          PyBool_FromLong(atomic_exchange(&ho_streamed_writes.enabled, writes)));
 }
 
+/* For the tests. */
+static PyObject *force_pairing(PyObject *Py_UNUSED(module), PyObject *forced) {
+    ho_pairing_is_forced = forced == Py_True;
+    Py_RETURN_NONE;
+}
+
 static PyMethodDef methods[] = {
     {"get_num_threads", get_num_threads, METH_NOARGS, NULL},
     {"set_num_threads", set_num_threads, METH_O, NULL},
@@ -75,6 +82,7 @@ static PyMethodDef methods[] = {
     {"get_cpu_target", get_cpu_target, METH_NOARGS, NULL},
     {"set_cpu_target", set_cpu_target, METH_O, NULL},
     {"set_streaming", set_streaming, METH_VARARGS, NULL},
+    {"force_pairing", force_pairing, METH_O, NULL},
     {"streamed_tasks", streamed_tasks, METH_NOARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
