@@ -1,10 +1,14 @@
-"""Checks an installed halfops, with NumPy alone. Run it with `python -I`, from anywhere."""
+"""Checks an installed halfops, with or without its extras. Run it with `python -I`, anywhere."""
 
 import contextlib
+import importlib.util
 import io
+import json
 import re
+import subprocess
 import sys
 import sysconfig
+import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -43,9 +47,34 @@ def check_threads():
     assert results == [[call(x).tobytes() for call in calls * 3]] * THREADS
 
 
+def check_command(folder):
+    """Without its extra, it gives help and says what to install."""
+
+    def run(line):
+        command = [Path(sysconfig.get_path("scripts"), "halfops"), *line.split()]
+        return subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
+
+    assert "examples:" in run("--help").stdout
+    if not all(map(importlib.util.find_spec, ["safetensors", "tqdm", "matplotlib"])):
+        assert "pip install 'halfops[checkpoints]'" in run("stats a").stderr
+        return
+    from safetensors.numpy import load_file, save_file
+
+    x = np.tile(np.float32([-6, 0.5, 3, 1.5]), (4, 8))
+    save_file({"layer.weight": x}, Path(folder, "a"))
+    lines = ["convert a --to nvfp4 -o b/", "merge a b -o c", "stats b --plot b.png"]
+    for line in [*lines, "diff a b --tolerance 1e-6 --json"]:
+        assert (result := run(line)).returncode == 0, result.stderr
+    assert json.loads(result.stdout)["tensors"]["layer.weight"]["dtypes"] == ["F32", "nvfp4"]
+    np.testing.assert_allclose(load_file(Path(folder, "c"))["layer.weight"], x, rtol=1e-6)
+    print("command: ran")
+
+
 assert Path(halfops.__file__).resolve().parent != CHECKOUT / "halfops"
 check_threads()
 check_readme_example()
 if sysconfig.get_config_var("Py_GIL_DISABLED"):
     assert not sys._is_gil_enabled()
+with tempfile.TemporaryDirectory() as scratch:
+    check_command(scratch)
 halfops.show_config()

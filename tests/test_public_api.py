@@ -59,7 +59,8 @@ def test_names_and_signatures(name):
 
 
 def test_modules():
-    assert {line.partition(":")[0] for line in PINNED.read_text().splitlines()} == set(MODULES)
+    pinned = {line.partition(":")[0] for line in PINNED.read_text().splitlines()}
+    assert pinned == set(MODULES) - {"halfops.checkpoint"}  # The command exports no name.
 
 
 def test_nothing_else_in_the_package_looks_public():

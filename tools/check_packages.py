@@ -1,7 +1,8 @@
 """Installs halfops as its users do, outside the checkout, and runs tests/installed.py on each.
 
-This interpreter gets a wheel that is built from the sdist, with CUDA if nvcc is at hand, and then
-the last commit through git, with nvcc hidden. Each interpreter named as an argument gets the sdist.
+This interpreter gets a wheel that is built from the sdist, with the command's extra and with CUDA
+if nvcc is at hand, and then the last commit through git, with nvcc hidden. Each interpreter named
+as an argument gets the sdist.
 """
 
 import os
@@ -44,6 +45,9 @@ def install(python: str, requirement: str | Path, cuda: bool, **environment: str
         report = run(python, "-I", "-Werror", CHECKOUT / "tests/installed.py")
     print(f"{requirement}\n{report}", flush=True)
     require(("CUDA kernels: none" not in report) == cuda, f"CUDA kernels were expected: {cuda}")
+    require(
+        ("command: ran" in report) == ("[checkpoints]" in str(requirement)), "the extra differs"
+    )
 
 
 def build_wheel(sdist: Path) -> Path:
@@ -91,7 +95,7 @@ def main() -> None:
         [sdist] = Path(directory).glob("*.tar.gz")
         wheel = build_wheel(sdist)
         inspect_wheel(wheel)
-        install(sys.executable, wheel, cuda=has_nvcc)
+        install(sys.executable, f"{wheel}[checkpoints]", cuda=has_nvcc)
 
         path = [entry for entry in os.get_exec_path() if not shutil.which("nvcc", path=entry)]
         no_nvcc = {"PATH": os.pathsep.join(path), "CUDA_HOME": directory, "HALFOPS_CUDA": ""}

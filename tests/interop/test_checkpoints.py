@@ -1,4 +1,4 @@
-"""The safetensors package with bfloat16, and examples/checkpoint.py."""
+"""The safetensors package with bfloat16, and the command lines of examples/checkpoint.py."""
 
 import importlib.util
 import json
@@ -131,6 +131,18 @@ def test_merge(run):
         assert_same_values(merged[name], rounded)
 
 
+def test_merge_with_the_weights_first(run):
+    assert run("merge --weights 1.5 -0.5 a b -o c")[0] == 0
+    assert load("c")["broken"][3] == 3.5
+
+
+def test_a_folder_becomes_one_file(run, tmp_path):
+    (tmp_path / "folder").mkdir()
+    (tmp_path / "a").rename(tmp_path / "folder/model.safetensors")
+    assert run("convert folder -o c") == (0, "wrote 9 tensors to c\n", "")
+    assert load("c").keys() == model(0).keys()
+
+
 def test_sharded_model_by_folder_and_by_name(run, tmp_path, monkeypatch):
     (folder := tmp_path / "shards").mkdir()
     for name, x in model(0).items():
@@ -175,14 +187,11 @@ def test_an_error_is_one_line_and_changes_no_file(command, words, run, tmp_path)
 
 
 @pytest.mark.parametrize(("error", "status"), [(OSError("disk full"), 1), (KeyboardInterrupt, 130)])
-def test_a_write_that_stops_halfway_keeps_the_old_file(
-    error, status, run, example, tmp_path, monkeypatch
-):
-    def save_half(tensors, path, metadata):
-        path.write_bytes(b"half")
+def test_a_write_that_stops_halfway_keeps_the_old_file(error, status, run, tmp_path, monkeypatch):
+    def fail(descriptor):
         raise error
 
-    monkeypatch.setattr(example, "save_file", save_half)
+    monkeypatch.setattr("os.fsync", fail)
     before = {path: path.read_bytes() for path in tmp_path.iterdir()}
     assert run("convert a -o b")[0] == status
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before

@@ -1,0 +1,72 @@
+"""Writes a safetensors file piece by piece. The package's own writer wants all tensors at once."""
+
+import contextlib
+import json
+import math
+import os
+from collections import deque
+from collections.abc import Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+import numpy as np
+
+from halfops.checkpoint._tensors import DTYPES, Array, Shape
+
+# After this many bytes, the system is told to start writing them to the disk.
+_WRITE_BEHIND = 1 << 25
+# The most pieces that wait for the thread that writes them, while the next is computed.
+_QUEUED = 4
+
+
+class Entry(NamedTuple):
+    name: str
+    kind: str
+    shape: Shape
+
+    @property
+    def bytes(self) -> int:
+        return math.prod(self.shape) * DTYPES[self.kind].itemsize
+
+
+def _write_at(file: BinaryIO, offset: int, data: Array, release: bool) -> None:
+    file.seek(offset)
+    file.write(data.data)
+    if release and hasattr(os, "posix_fadvise"):
+        # The disk starts on what has been written, and the pages that it has already taken are
+        # used again instead of pushing everything else out of the cache.
+        with contextlib.suppress(OSError):
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def write_shard(
+    path: Path, entries: list[Entry], metadata: dict[str, str], parts: Iterable[tuple[str, Array]]
+) -> None:
+    """`parts` has the pieces of each tensor in order, but may mix those of several tensors."""
+    header: dict[str, object] = {"__metadata__": metadata} if metadata else {}
+    places, ends, end = {}, {}, 0
+    # The widest come first, so that every tensor is aligned.
+    for entry in sorted(entries, key=lambda entry: -DTYPES[entry.kind].itemsize):
+        places[entry.name], end = end, end + entry.bytes
+        ends[entry.name] = end
+        offsets = [places[entry.name], end]
+        header[entry.name] = {"dtype": entry.kind, "shape": entry.shape, "data_offsets": offsets}
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+
+    with open(path, "xb") as file, ThreadPoolExecutor(1) as writer:
+        start = file.write(len(text).to_bytes(8, "little") + text)
+        queued: deque[Future[None]] = deque()
+        total = 0
+        for name, part in parts:
+            data = np.ascontiguousarray(part).reshape(-1).view(np.uint8)
+            release = (total + data.size) // _WRITE_BEHIND > total // _WRITE_BEHIND
+            queued.append(writer.submit(_write_at, file, start + places[name], data, release))
+            places[name] += data.size
+            total += data.size
+            if len(queued) > _QUEUED:
+                queued.popleft().result()
+        for write in queued:
+            write.result()
+    assert places == ends, "a tensor got more or fewer bytes than the header says"

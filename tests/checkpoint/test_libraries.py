@@ -1,0 +1,173 @@
+"""Models pass between the command and the libraries that own the layouts."""
+
+import json
+import types
+from pathlib import Path
+
+import pytest
+
+from oracles import peer
+
+# Their warnings are about themselves.
+pytestmark = [pytest.mark.heavy, pytest.mark.filterwarnings("ignore")]
+SIZES = {"hidden_size": 64, "intermediate_size": 160, "vocab_size": 50, "num_hidden_layers": 1}
+SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2}
+
+
+@pytest.fixture(scope="module")
+def torch():
+    peer("compressed_tensors")
+    return peer("torch")
+
+
+def tiny(torch, kind="llama", **options):
+    transformers = peer("transformers")
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(kind, **SIZES | options)
+    return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+
+
+def loaded(folder):
+    model, problems = peer("transformers").AutoModelForCausalLM.from_pretrained(
+        folder, output_loading_info=True
+    )
+    assert not any(problems.values()), problems
+    return model
+
+
+def tensors_of(folder):
+    read = peer("safetensors.torch").load_file
+    return {k: x for file in Path(folder).glob("*.safetensors") for k, x in read(file).items()}
+
+
+def save_model(folder, tensors, config):
+    Path(folder).mkdir()
+    peer("safetensors.torch").save_file(tensors, f"{folder}/model.safetensors")
+    Path(folder, "config.json").write_text(json.dumps(config))
+
+
+def assert_bits(torch, actual, expected):
+    assert actual.dtype == torch.bfloat16
+    assert torch.equal(actual.view(torch.int16), expected.bfloat16().view(torch.int16))
+
+
+def unpack(torch, packed):
+    values = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+    codes = torch.stack([packed & 15, packed >> 4], dim=-1).flatten(-2)
+    return torch.cat([values, -values])[codes.long()]
+
+
+def times(x, scales, block):
+    wide = scales.float().repeat_interleave(block[0], 0).repeat_interleave(block[1], 1)
+    return x.float() * wide[: x.shape[0], : x.shape[1]]
+
+
+@pytest.mark.parametrize("to", ["fp8", "nvfp4"])
+@pytest.mark.parametrize("tied", [True, False])
+def test_quantized_output_loads_in_transformers(to, tied, torch, run):
+    tiny(torch, tie_word_embeddings=tied).save_pretrained("in", max_shard_size="40KB")
+    assert run(f"convert in --to {to} -o q")[0] == run("convert q -o back")[0] == 0
+    theirs, ours, ids = loaded("q"), loaded("back"), torch.arange(20)[None]
+    with torch.no_grad():
+        # The first call decompresses the weights.
+        torch.testing.assert_close(theirs(ids).logits, ours(ids).logits, rtol=0, atol=0.02)
+    weights = theirs.state_dict()
+    for name, x in ours.state_dict().items():
+        # transformers rounds the float32 scales to bfloat16, which moves a product by an ulp.
+        torch.testing.assert_close(weights[name], x, rtol=2**-7, atol=0)
+
+
+@pytest.mark.parametrize("options", ["fp8", "nvfp4 --exclude *.experts", "nvfp4"])
+def test_experts_load_unless_the_command_warns(options, torch, run):
+    tiny(torch, "mixtral", num_local_experts=2).save_pretrained("in")
+    warned = "misreads" in run(f"convert in --to {options} -o q")[2]
+    assert run("convert q -o back")[0] == 0
+    theirs, ours = (loaded(name)(torch.arange(20)[None]).logits for name in ("q", "back"))
+    assert warned == (options == "nvfp4")
+    assert warned or torch.allclose(theirs, ours, rtol=0, atol=0.02)
+
+
+@pytest.mark.parametrize("preset", ["FP8", "FP8_DYNAMIC", "FP8_BLOCK", "NVFP4", "MXFP4", "MXFP8"])
+def test_checkpoints_of_compressed_tensors(preset, torch, run):
+    library, quantization = peer("compressed_tensors"), peer("compressed_tensors.quantization")
+    utils, model = peer("compressed_tensors.quantization.utils"), tiny(torch)
+    config = quantization.QuantizationConfig(config_groups={preset: ["Linear"]}, ignore=["lm_head"])
+    quantization.apply_quantization_config(model, config)
+    layers = {k: x for k, x in model.named_modules() if hasattr(x, "weight_scale")}
+    blocks = {}
+    for name, layer in layers.items():
+        x, options = layer.weight.data, layer.quantization_scheme.weights
+        block = options.block_structure or (1, options.group_size or x.shape[1])
+        blocks[name] = block = x.shape if options.strategy == "tensor" else block
+        largest = torch.nn.functional.max_pool2d(x.abs()[None], tuple(block), ceil_mode=True)[0]
+        overall = utils.generate_gparam(x.min(), x.max()) if preset == "NVFP4" else None
+        scales, _ = utils.calculate_qparams(-largest, largest, options, overall)
+        layer.weight_scale.data = scales.reshape(layer.weight_scale.shape)
+        if overall is not None:
+            layer.weight_global_scale.data = overall
+    original = {name: layer.weight.data.float() for name, layer in layers.items()}
+    compressor = library.ModelCompressor.from_pretrained_model(model)
+    compressor.compress_model(model)
+    model.save_pretrained("in", max_shard_size="20KB")
+    compressor.update_config("in")
+
+    assert run("convert in -o out")[0] == 0
+    stored, ours = tensors_of("in"), loaded("out").state_dict()
+    assert len(layers) == 7
+    for name, block in blocks.items():
+        packed, scales = stored.get(f"{name}.weight_packed"), stored[f"{name}.weight_scale"]
+        x = stored[f"{name}.weight"] if packed is None else unpack(torch, packed)
+        scales = torch.exp2(scales.float() - 127) if scales.dtype == torch.uint8 else scales.float()
+        scales = torch.atleast_2d(scales) / stored.get(f"{name}.weight_global_scale", 1)
+        assert_bits(torch, ours[f"{name}.weight"], times(x, scales, block))
+        assert (ours[f"{name}.weight"] - original[name]).norm() < 0.15 * original[name].norm()
+
+
+def test_the_deepseek_layout_of_transformers(torch, run):
+    config = peer("transformers").FineGrainedFP8Config()
+    quantize = peer("transformers.integrations.finegrained_fp8").Fp8Quantize(
+        types.SimpleNamespace(quantization_config=config)
+    )
+    stored = quantize.convert({"a.weight": torch.randn(256, 384, generator=torch.manual_seed(0))})
+    # It makes only whole blocks.
+    stored["a.weight"] = stored["a.weight"][:192, :300].contiguous()
+    save_model("in", stored, {"quantization_config": config.to_dict()})
+    assert run("convert in -o out")[0] == 0
+    expected = times(stored["a.weight"], stored["a.weight_scale_inv"], (128, 128))
+    assert_bits(torch, tensors_of("out")["a.weight"], expected)
+
+
+def test_gpt_oss_loads_without_its_quantization(torch, run):
+    model = tiny(torch, "gpt_oss", num_local_experts=4, head_dim=16)
+    stored, expected = model.state_dict(), {}
+    for name in [name for name in stored if name.endswith("_proj")]:
+        experts, inputs, outputs = stored.pop(name).shape
+        blocks = torch.randint(256, (experts, outputs, inputs // 32, 16), dtype=torch.uint8)
+        scales = torch.randint(115, 125, blocks.shape[:-1], dtype=torch.uint8)
+        stored |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
+        expected[name] = peer("transformers.integrations.mxfp4").convert_moe_packed_tensors(
+            blocks, scales
+        )
+    config = model.config.to_dict() | {"quantization_config": {"quant_method": "mxfp4"}}
+    save_model("in", stored, config)
+    assert run("convert in -o out")[0] == 0
+    ours = loaded("out").state_dict()
+    assert len(expected) == 2
+    for name, x in expected.items():
+        assert_bits(torch, ours[name], x)
+
+
+def test_the_nvfp4_of_modelopt(torch, run):
+    """Importing it takes long, so CI does without. `make test WITH=modelopt` runs this."""
+    theirs = pytest.importorskip("modelopt.torch.quantization.qtensor").NVFP4QTensor
+    q, scales, overall = theirs.quantize(torch.randn(40, 96, generator=torch.manual_seed(0)), 16)
+    stored = {"a.weight": q._quantized_data, "a.weight_scale": scales, "a.weight_scale_2": overall}
+    config = {"quantization_config": {"quant_method": "modelopt", "quant_algo": "NVFP4"}}
+    save_model("in", stored, config)
+    assert run("convert in -o out")[0] == 0
+    ours = tensors_of("out")["a.weight"]
+    elements = unpack(torch, q._quantized_data)
+    assert_bits(torch, ours, times(elements, scales.float() * overall, (1, 16)))
+    # Equal as numbers: its table has no negative zero.
+    back = q.dequantize(torch.bfloat16, scale=scales, double_scale=overall, block_sizes={-1: 16})
+    assert torch.equal(ours, back)
