@@ -6,8 +6,8 @@ from collections.abc import Callable
 from typing import Any
 
 import halfops
-from libraries import OURS, TORCH, TORCHAO
-from rows import COPY, FROM_MEMORY, MATRIX, Row, Target, times, torch
+from libraries import OURS, TORCH, TORCHAO, Operand, rows_of, square
+from rows import COPY, FROM_MEMORY, Row, Target, times, torch
 
 # The name in torch or torchao of each MX scheme's element.
 MX_ELEMENTS = {
@@ -17,6 +17,8 @@ MX_ELEMENTS = {
     "mxfp6_e3m2": "fp6_e3m2",
     "mxfp4": "float4_e2m1fn_x2",
 }
+# The peers take only whole blocks.
+MATRIX = Operand(lambda n: rows_of(max(128, square(n)[1]))(n))
 Block = tuple[int, int] | None
 
 

@@ -80,7 +80,7 @@ def test_every_public_name_has_a_benchmark_row_beside_a_peer(monkeypatch):
 
 @pytest.mark.heavy
 def test_every_benchmark_row_runs(tmp_path):
-    suites = ["main", "narrow", "minor", "cliffs", "small", "sizes", "growth"]
+    suites = ["main", "narrow", "quantization", "minor", "cliffs", "small", "sizes", "growth"]
     options = ["--suites", *suites, "--sizes", "256", "--threads", "1", "--repeats", "1"]
     options += ["--rows", "^(?!matrix @ matrix|np.dot|sort)"]
     result = run_script("benchmarks/run.py", *options, "--output", tmp_path)
