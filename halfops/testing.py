@@ -79,7 +79,9 @@ def _rank(x: NDArray[Any], dtype: np.dtype[Any], flush_subnormals: bool) -> NDAr
     steps, negative = _steps_of_bits(x) if x.dtype == dtype else _steps_of_values(x, dtype)
     if flush_subnormals:
         steps = np.maximum(steps - ((1 << int(np.finfo(dtype).nmant)) - 1), 0)
-    return np.where(negative, -steps, steps)
+    # np.where takes several times as long on signs that follow no pattern.
+    rank: NDArray[Any] = steps * (1 - 2 * negative.astype(np.int8))
+    return rank
 
 
 def _distance(a: NDArray[Any], b: NDArray[Any], flush_subnormals: bool) -> NDArray[Any]:
