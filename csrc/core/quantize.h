@@ -97,7 +97,12 @@ HO_INLINE int64_t ho_row_of_band(const ho_grid *grid, int64_t band, int64_t i) {
 
 /* Work on a block that is not done in one go: find its maximum, and later quantize it. A maximum is
  * the bits of the largest float32 magnitude, so NaN is above all others. */
-typedef enum { HO_MEASURE = 1, HO_ENCODE = 2, HO_MEASURE_AND_ENCODE = 3 } ho_quantize_passes;
+typedef enum {
+    HO_DECODE,
+    HO_MEASURE,
+    HO_ENCODE,
+    HO_MEASURE_AND_ENCODE = HO_MEASURE | HO_ENCODE
+} ho_quantize_passes;
 enum { HO_INFINITE_MAXIMUM = 0x7f800000 };
 
 /* From the maximum of the array's finite elements. */
@@ -129,7 +134,7 @@ HO_INLINE vu vu_choose_scale(ho_scaling how, ho_narrow element, float global, vu
     *operand = largest;
     switch (how.kind) {
     case HO_FLOAT_SCALE:
-        bits = vf_bits(vf_div(vf_from_bits(maximum), largest));
+        bits = vf_bits(vf_div(vf_from_bits(bits), largest));
         *operand = vf_divisor(vf_from_bits(bits));
         break;
     case HO_POWER_SCALE:

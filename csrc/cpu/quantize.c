@@ -122,9 +122,10 @@ static uint32_t largest_finite(const ho_scaled_run *run) {
 static void measure(const tiling *job, tile *at, uint32_t *maxima) {
     for (int64_t piece = at->first; piece < at->end; piece++) {
         const uint32_t before = maxima[0];
-        if (load_piece(job, at, piece)) {
-            ho_cpu()->quantize.measure(&at->run, maxima);
+        if (!load_piece(job, at, piece)) {
+            continue;
         }
+        ho_cpu()->quantize.measure(&at->run, maxima);
         if (job->finite_only && maxima[0] >= HO_INFINITE_MAXIMUM) {
             maxima[0] = (uint32_t)ho_max(before, largest_finite(&at->run));
         }

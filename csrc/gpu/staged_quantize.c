@@ -18,7 +18,7 @@ typedef struct {
     const ho_quantize_plan *plan;
     ho_grid grid;
     int64_t next, thickness;
-    ho_quantize_passes passes; /* 0 to dequantize */
+    ho_quantize_passes passes;
     bool finite_only;
     uint32_t *maxima;
     float factor;
@@ -54,13 +54,13 @@ static slab slab_of(const staged *job, int64_t start, int64_t thickness) {
 
 /* The regions that go to the device, as bits; and those that come back. */
 static unsigned inputs_of(ho_quantize_passes passes) {
-    return !passes                           ? 1 << HO_CODES | 1 << HO_SCALES
+    return passes == HO_DECODE               ? 1 << HO_CODES | 1 << HO_SCALES
            : passes == HO_MEASURE_AND_ENCODE ? 1 << HO_VALUES
                                              : 1 << HO_VALUES | 1 << MAXIMA;
 }
 
 static unsigned outputs_of(ho_quantize_passes passes) {
-    return !passes              ? 1 << HO_VALUES
+    return passes == HO_DECODE  ? 1 << HO_VALUES
            : passes & HO_ENCODE ? 1 << HO_CODES | 1 << HO_SCALES
                                 : 1 << MAXIMA;
 }
@@ -102,7 +102,7 @@ static bool send(void *context, const ho_lane *lane) {
     p.finite_only = job->finite_only;
     p.first_index = (uint32_t)part->starts[HO_VALUES];
     p.maxima = (uint32_t *)arrays[MAXIMA].data;
-    if (job->passes) {
+    if (job->passes != HO_DECODE) {
         ho_queue_quantize(lane->call, lane->stream, &p, job->passes);
     } else {
         ho_queue_dequantize(lane->call, lane->stream, &p);
@@ -173,5 +173,5 @@ void ho_staged_quantize(ho_gpu_call *call, const ho_quantize_plan *plan) {
 }
 
 void ho_staged_dequantize(ho_gpu_call *call, const ho_quantize_plan *plan) {
-    run(call, cut(plan, plan->grid), 0);
+    run(call, cut(plan, plan->grid), HO_DECODE);
 }
