@@ -11,12 +11,17 @@ import numpy as np
 
 import halfops
 from harness import Call, best_times
+from int8_state import INT8_COSTS, Cost
 from libraries import TORCH, installed, module
 
 MEMORY_ELEMENTS = 1 << 24
 TENSORS = 1000
-# Name, unit, the most that it should be, and how to measure it.
-Cost = tuple[str, str, float, Callable[[], float]]
+# Its own blocks are zeros that nothing has touched, and so are not resident.
+INT8_SETUP = """
+optimizer = halfops.optim.Adam([x], state_dtype="int8")
+saved = halfops.optim.Adam([x[:1]], state_dtype="int8").state_dict()
+saved |= {"state/0/exp_avg": exp_avg, "state/0/exp_avg_sq": exp_avg_sq}
+"""
 
 
 def in_fresh_process(code: str) -> float:
@@ -35,7 +40,7 @@ print(time.perf_counter() - start)
     return 1e3 * min(in_fresh_process(code) for _ in range(3))
 
 
-def extra_megabytes(statement: str) -> float:
+def extra_megabytes(statement: str, setup: str = "") -> float:
     """How far the peak resident memory rises, which counts C's allocations as well as NumPy's."""
     return in_fresh_process(f"""
 import numpy as np, halfops
@@ -45,6 +50,7 @@ def peak():
         return next(int(line.split()[1]) for line in status if line.startswith("VmHWM"))
 
 x, grad, exp_avg, exp_avg_sq = np.ones((4, 4096, {MEMORY_ELEMENTS // 4096}), halfops.bfloat16)
+{setup}
 before = peak()
 {statement}
 print((peak() - before) / 1024)
@@ -128,6 +134,7 @@ COSTS: list[Cost] = [
     per_tensor("adam_step", bare_step),
     per_tensor("halfops.optim.AdamW", numpy_step, None),
     per_tensor("halfops.optim.AdamW with clipping", numpy_step, 1.0),
+    *INT8_COSTS,
 ]
 if installed(TORCH):
     COSTS += [
@@ -148,6 +155,18 @@ if sys.platform == "linux":
             "halfops.logsumexp(x.T, 1)",
             "halfops.argmax(x.T)",
             "halfops.adam_step(x, grad, exp_avg, exp_avg_sq, step=1)",
+        )
+    ]
+    COSTS += [
+        (
+            f"memory of {action} an int8 state of 34 MiB",
+            "MiB",
+            36,
+            functools.partial(extra_megabytes, statement, INT8_SETUP),
+        )
+        for action, statement in (
+            ("making and stepping", "halfops.optim.Adam([x], state_dtype='int8').step([grad])"),
+            ("converting bfloat16 moments to", "optimizer.load_state_dict(saved)"),
         )
     ]
 

@@ -142,6 +142,14 @@ def adam(
     )
 
 
+def adam_int8(size: int) -> Case:
+    """Beside PyTorch's fused step with bfloat16 moments."""
+    param, grad = (random((size,), BF16) for _ in range(2))
+    blocks = torch.zeros(2, math.ceil(size / 32), 34, dtype=torch.int8, device="cuda")
+    ours = functools.partial(halfops.adam_step, param, grad, *blocks, step=10)
+    return Case(ours, adam([(size,)], BF16, BF16).theirs, 6 * size + 2 * blocks.numel())
+
+
 def adagrad(size: int) -> Case:
     """Beside PyTorch's foreach step: not every release has a fused one for CUDA."""
     param, grad, state = (random((size,), BF16) for _ in range(3))
@@ -253,6 +261,7 @@ def rows(size: int) -> Iterator[tuple[str, Target | None, Callable[[], Case]]]:
         for name, state in itertools.product(["SGD", "Lion"], ["bf16", "f32"]):
             setup = case(beside_sgd, name, shapes, DTYPES[state])
             yield f"{name.lower()} {layout} bf16/{state}", LEVEL, setup
+    yield "adam one bf16/int8", LEVEL, case(adam_int8, size)
     yield "adam list DeviceArray", LEVEL, case(adam, model, BF16, BF16, device_array)
     if hasattr(halfops, "adagrad_step"):
         yield "adagrad bf16/bf16", None, case(adagrad, size)

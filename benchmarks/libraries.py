@@ -18,6 +18,7 @@ import halfops
 OURS, TORCH, ML_DTYPES, NUMPY = "halfops", "PyTorch", "ml_dtypes", "NumPy float32"
 JAX, NUMKONG, EIGEN, DEEPSPEED = "JAX", "NumKong", "Eigen float32", "DeepSpeed"
 SCIPY, TORCHAO = "SciPy float32", "torchao"
+BITSANDBYTES = "bitsandbytes"
 # Where another call of halfops is the fastest peer.
 ASTYPE, NEAREST = "halfops astype", "halfops to nearest"
 MODULES = {
@@ -32,9 +33,10 @@ MODULES = {
     JAX: "jax",
     NUMKONG: "numkong",
     DEEPSPEED: "deepspeed",
+    BITSANDBYTES: "bitsandbytes",
 }
 # The others use one thread whatever they are given, but for NumPy's matrix products.
-THREADED = {OURS, ASTYPE, NEAREST, TORCH, TORCHAO, JAX, DEEPSPEED}
+THREADED = {OURS, ASTYPE, NEAREST, TORCH, TORCHAO, JAX, DEEPSPEED, BITSANDBYTES}
 
 
 def installed(library: str) -> bool:
@@ -139,6 +141,7 @@ _CONVERT: dict[str, Callable[[np.ndarray], Any]] = {
     TORCH: _to_torch,
     TORCHAO: _to_torch,
     DEEPSPEED: _to_torch,
+    BITSANDBYTES: _to_torch,
     ML_DTYPES: _to_ml_dtypes,
     JAX: lambda x: module(JAX).numpy.asarray(_to_ml_dtypes(x)),
     NUMKONG: _to_numkong,

@@ -31,6 +31,7 @@ SUITES = [
     "sizes",
     "growth",
     "costs",
+    "finetune",
 ]
 THREAD_VARIABLES = ["HALFOPS", "OMP", "OPENBLAS", "MKL"]
 
@@ -88,6 +89,7 @@ def run_on(threads: int, options: argparse.Namespace) -> dict[str, Any]:
         os.sched_setaffinity(0, usable_cores()[:threads])
     import costs
     import harness
+    import int8_state
     import suites
 
     def is_wanted(name: str) -> bool:
@@ -115,10 +117,13 @@ def run_on(threads: int, options: argparse.Namespace) -> dict[str, Any]:
     wanted_costs = costs.COSTS if is_first else []
     if threads == max(options.threads) > 1:
         wanted_costs = wanted_costs + costs.COSTS_OF_THREADS
+    wanted_costs = wanted_costs if "costs" in options.suites else []
+    if "finetune" in options.suites and is_first:
+        wanted_costs = wanted_costs + int8_state.finetune_costs(options.output)
     measured = [
         {"name": name, "unit": unit, "most": most, "value": measure()}
         for name, unit, most, measure in wanted_costs
-        if "costs" in options.suites and is_wanted(name)
+        if is_wanted(name)
     ]
     return {"machine": describe_machine(), "results": results, "costs": measured}
 

@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from cliffs import CLIFFS
+from int8_state import INT8_ROWS
 from libraries import OURS
 from minor import MINOR
 from narrow import NARROW, NARROW_HEADLINE
@@ -35,7 +36,7 @@ SWEPT = without_targets(
     "Adam, bfloat16 moments, one tensor",
 )
 SUITES = {
-    "main": Suite(MAIN + HEADLINE + NARROW_HEADLINE + QUANTIZATION_HEADLINE),
+    "main": Suite(MAIN + INT8_ROWS + HEADLINE + NARROW_HEADLINE + QUANTIZATION_HEADLINE),
     "narrow": Suite(NARROW),
     "products": Suite(PRODUCTS),
     "quantization": Suite(QUANTIZATION),

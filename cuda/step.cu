@@ -1,18 +1,6 @@
-/* Optimizer steps on a list of parameters, with the CPU's formula and so its bits. Each parameter
- * has a range of blocks. */
+/* Optimizer steps on a list of parameters, with the CPU's formula and so its bits. */
 #include "pack.cuh"
-
-HO_DEVICE const ho_step_item &find_item(const ho_step_launch &p) {
-    if (!p.items) {
-        return p.only;
-    }
-    int low = 0;
-    for (int high = p.count; high - low > 1;) {
-        const int middle = (low + high) / 2;
-        (p.items[middle].first_block <= blockIdx.x ? low : high) = middle;
-    }
-    return p.items[low];
-}
+#include "step_items.cuh"
 
 template <int N>
 HO_DEVICE void step_pack(const ho_step_item &item, ho_step_form form, int64_t first) {

@@ -1,29 +1,52 @@
-"""Fine-tune a pretrained language model three ways, and plot the held-out loss.
+"""Fine-tune a pretrained language model with several optimizers: held-out loss and peak memory.
 
-The runs start from the same weights and see the same batches: torch's AdamW on float32 weights,
-torch's AdamW on bfloat16 weights, and halfops' AdamW on bfloat16 weights. Needs torch, transformers
-and matplotlib. The model is downloaded from Hugging Face, unless --model names a folder.
+The runs start from the same weights and see the same batches, each in a process of its own. Needs
+torch, transformers and matplotlib, and also runs bitsandbytes and torchao if they are installed.
+The model is downloaded from Hugging Face, unless --model names a folder.
 """
 
 import argparse
-from collections.abc import Callable
-from functools import partial
+import json
+import multiprocessing
+import re
+import resource
+import sys
+from concurrent.futures import ProcessPoolExecutor
+from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 from pydoc_data.topics import topics
+from typing import Any, NamedTuple
 
 import torch
 from matplotlib.figure import Figure
+from torch.nn.utils import parametrize
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-import halfops.torch
 
-MakeOptimizer = Callable[..., torch.optim.Optimizer]
+class Run(NamedTuple):
+    module: str
+    optimizer: str
+    options: dict[str, Any]
+    dtype: torch.dtype = torch.bfloat16
+    in_backward: bool = False
 
-REFERENCE, HALFOPS = "torch AdamW, float32", "halfops AdamW, bfloat16"
-RUNS: dict[str, tuple[torch.dtype, MakeOptimizer, str]] = {
-    REFERENCE: (torch.float32, partial(torch.optim.AdamW, fused=True), "k-"),
-    "torch AdamW, bfloat16": (torch.bfloat16, partial(torch.optim.AdamW, fused=True), "C3s-"),
-    HALFOPS: (torch.bfloat16, halfops.torch.AdamW, "C0o--"),
+
+class Outcome(NamedTuple):
+    losses: dict[int, float]  # held out, by step
+    peak_mib: float  # of resident memory, over that before the model was loaded
+
+
+REFERENCE = "torch AdamW, float32"
+RUNS = {
+    REFERENCE: Run("torch.optim", "AdamW", {"fused": True}, torch.float32),
+    "torch AdamW, bfloat16": Run("torch.optim", "AdamW", {"fused": True}),
+    "halfops AdamW": Run("halfops.torch", "AdamW", {}),
+    "halfops AdamW, int8, in backward": Run(
+        "halfops.torch", "AdamW", {"state_dtype": torch.int8}, in_backward=True
+    ),
+    "bitsandbytes AdamW8bit": Run("bitsandbytes.optim", "AdamW8bit", {}),
+    "torchao AdamW8bit": Run("torchao.optim", "AdamW8bit", {"bf16_stochastic_round": True}),
 }
 
 
@@ -31,12 +54,14 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="distilbert/distilgpt2", help="a name or a folder")
     parser.add_argument("--text", type=Path, help="default: Python's language reference")
-    parser.add_argument("--steps", type=int, default=50)
+    parser.add_argument("--steps", type=int, default=20)
     parser.add_argument("--lr", type=float, default=2e-5)
     parser.add_argument("--batch", type=int, default=2, help="sequences in a step")
     parser.add_argument("--length", type=int, default=64, help="tokens in a sequence")
     parser.add_argument("--held-out", type=int, default=16, help="sequences to measure the loss on")
     parser.add_argument("--every", type=int, default=10, help="steps between measurements")
+    parser.add_argument("--runs", default="", help="a regular expression; float32 always runs")
+    parser.add_argument("--json", type=Path, help="a file for the losses and the memory")
     parser.add_argument("--plot", type=Path, default=Path("finetune.png"))
     return parser.parse_args()
 
@@ -60,59 +85,99 @@ def loss_on(model: torch.nn.Module, rows: torch.Tensor) -> torch.Tensor:
     return torch.nn.functional.cross_entropy(logits.flatten(0, 1), rows[:, 1:].flatten())
 
 
-def finetune(name: str, sequences: torch.Tensor, args: argparse.Namespace) -> dict[int, float]:
-    """Return the held-out loss by step.
+class Widened(torch.nn.Module):
+    """Gives a layer a float32 copy of its weight, for as long as it computes.
 
-    Most CPUs multiply bfloat16 matrices very slowly in torch. So the optimizer's weights and
-    gradients have the run's dtype, and a float32 model does the forward and backward passes on
-    a widened copy. Where bfloat16 products are fast, just optimize `model.bfloat16().parameters()`.
+    Most CPUs multiply bfloat16 matrices very slowly in torch. Where they are fast, just optimize
+    `model.bfloat16().parameters()`.
     """
-    dtype, make_optimizer, _ = RUNS[name]
-    held_out, training = sequences[: args.held_out], sequences[args.held_out :]
+
+    def forward(self, weight: torch.Tensor) -> torch.Tensor:
+        wide = weight.float()
+        if wide is not weight:
+            vars(wide)["narrow_weight"] = weight
+        return wide
+
+
+def keep_for_backward(tensor: torch.Tensor) -> Any:
+    """Return a function that gives the tensor back. It makes a widened weight anew."""
+    weight = getattr(tensor if tensor._base is None else tensor._base, "narrow_weight", None)
+    if weight is None:
+        return tensor.detach().detach
+    layout = tensor.shape, tensor.stride(), tensor.storage_offset()
+    return lambda: weight.detach().float().as_strided(*layout)
+
+
+def load_model(name: str, dtype: torch.dtype) -> torch.nn.Module:
     # eval() turns dropout off, so that the runs differ in nothing but the optimizer.
-    model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32).eval()
-    weights = {wide: wide.detach().bfloat16().to(dtype) for wide in model.parameters()}
-    for weight in weights.values():
-        weight.grad = torch.zeros_like(weight)
-    optimizer = make_optimizer(weights.values(), lr=args.lr)
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16).to(dtype).eval()
+    for layer in list(model.modules()):
+        for weight_name, _ in list(layer.named_parameters(recurse=False)):
+            parametrize.register_parametrization(layer, weight_name, Widened(), unsafe=True)
+    return model
+
+
+def peak_mib() -> float:
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 2**20
+
+
+def finetune(name: str, sequences: torch.Tensor, args: argparse.Namespace) -> Outcome:
+    run = RUNS[name]
+    make_optimizer = getattr(import_module(run.module), run.optimizer)
+    held_out, training = sequences[: args.held_out], sequences[args.held_out :]
+    before = peak_mib()
+    model = load_model(args.model, run.dtype)
+    optimizer = make_optimizer(model.parameters(), lr=args.lr, weight_decay=0.01, **run.options)
+    if run.in_backward:
+        optimizer.step_in_backward()
 
     losses = {}
     for step in range(args.steps + 1):
-        with torch.no_grad():
-            for wide, weight in weights.items():
-                wide.copy_(weight)
-            if step % args.every == 0 or step == args.steps:
+        if step % args.every == 0 or step == args.steps:
+            with torch.no_grad():
                 total = sum(loss_on(model, rows).item() * len(rows) for rows in held_out.split(4))
-                losses[step] = total / len(held_out)
-                print(f"{name}: step {step}, held-out loss {losses[step]:.4f}", flush=True)
+            losses[step] = total / len(held_out)
+            print(f"{name}: step {step}, held-out loss {losses[step]:.4f}", flush=True)
         if step < args.steps:
             rows = torch.arange(step * args.batch, (step + 1) * args.batch) % len(training)
-            loss_on(model, training[rows]).backward()
-            for wide, weight in weights.items():
-                weight.grad.copy_(wide.grad)
-                wide.grad = None
-            optimizer.step()
-    return losses
+            with torch.autograd.graph.saved_tensors_hooks(keep_for_backward, lambda give: give()):
+                loss = loss_on(model, training[rows])
+            loss.backward()
+            if not run.in_backward:
+                optimizer.step()
+                optimizer.zero_grad()
+    return Outcome(losses, peak_mib() - before)
 
 
-def plot(curves: dict[str, dict[int, float]], args: argparse.Namespace) -> None:
+def plot(outcomes: dict[str, Outcome], args: argparse.Namespace) -> None:
     figure = Figure(figsize=(6.4, 3.8), layout="constrained")
     axes = figure.subplots()
-    for name, losses in curves.items():
-        axes.plot(list(losses), list(losses.values()), RUNS[name][2], label=name, markersize=4)
+    styles = dict(zip(RUNS, ["k-", "C3s-", "C0o--", "C2^--", "C1x:", "C4+:"], strict=True))
+    for name, (losses, _) in outcomes.items():
+        axes.plot(list(losses), list(losses.values()), styles[name], label=name, markersize=4)
     axes.set(title=f"{args.model}, lr {args.lr:g}", xlabel="step", ylabel="held-out loss")
-    axes.legend()
+    axes.legend(fontsize="small")
     figure.savefig(args.plot)
 
 
 def main() -> None:
     args = parse_arguments()
     sequences = load_sequences(args)
-    curves = {name: finetune(name, sequences, args) for name in RUNS}
-    plot(curves, args)
-    for name, losses in curves.items():
-        gap = losses[args.steps] / curves[REFERENCE][args.steps] - 1
-        print(f"{name:24} {losses[0]:.4f} -> {losses[args.steps]:.4f}  {gap:+.2%} against float32")
+    outcomes = {}
+    for name, run in RUNS.items():
+        if find_spec(run.module.split(".")[0]) and (
+            name == REFERENCE or re.search(args.runs, name)
+        ):
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+                outcomes[name] = process.submit(finetune, name, sequences, args).result()
+    plot(outcomes, args)
+    if args.json:
+        args.json.write_text(json.dumps({name: each._asdict() for name, each in outcomes.items()}))
+    for name, (losses, peak) in outcomes.items():
+        gap = losses[args.steps] / outcomes[REFERENCE].losses[args.steps] - 1
+        change = f"{losses[0]:.4f} -> {losses[args.steps]:.4f}"
+        print(f"{name:33} {change}  {gap:+.2%} against float32  {peak:5.0f} MiB at the peak")
     print(f"The plot is in {args.plot}")
 
 

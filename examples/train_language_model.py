@@ -1,8 +1,8 @@
-"""Trains a small character model three times, to show that bfloat16 can learn like float32.
+"""Trains a small character model four times, to show that bfloat16 can learn like float32.
 
 The model reads eight characters and predicts the next, through one hidden layer. Every run starts
-from the same weights and sees the same batches. In the bfloat16 runs the weights, activations,
-gradients and both Adam moments are all bfloat16, and only the rounding of the update differs.
+from the same weights and sees the same batches. In the bfloat16 runs the weights, activations
+and gradients are all bfloat16. Only the rounding of the update and the moments' dtype differ.
 """
 
 import argparse
@@ -11,7 +11,7 @@ import sys
 import time
 from pathlib import Path
 from pydoc_data.topics import topics
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 # The matrices are too small for threads to pay, and on a busy machine BLAS's threads cost dearly.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -25,12 +25,14 @@ LEARNING_RATE = 1e-3
 MAX_ALPHABET = 128
 MIN_CHARACTERS = 2_000
 
-# Name, dtype, and the rounding that adam_step is given. Stochastic is its default.
-RUNS = [
-    ("float32", np.float32, "nearest"),
-    ("bfloat16, rounded to nearest", halfops.bfloat16, "nearest"),
-    ("bfloat16, halfops' default", halfops.bfloat16, "stochastic"),
-]
+BF16 = halfops.bfloat16
+# The dtype of the weights, and the optimizer's options.
+RUNS: dict[str, tuple[type, dict[str, Any]]] = {
+    "float32": (np.float32, {}),
+    "bfloat16, rounded to nearest": (BF16, {"state_dtype": BF16, "rounding": "nearest"}),
+    "bfloat16, halfops' rounding": (BF16, {"state_dtype": BF16}),
+    "bfloat16, 8-bit moments": (BF16, {"state_dtype": np.int8}),
+}
 
 
 class Outcome(NamedTuple):
@@ -108,7 +110,7 @@ def gradients(weights: list[np.ndarray], windows: np.ndarray) -> list[np.ndarray
     ]
 
 
-def train(codes: np.ndarray, steps: int, dtype: type, rounding: str) -> Outcome:
+def train(codes: np.ndarray, steps: int, dtype: type, options: dict[str, Any]) -> Outcome:
     split = len(codes) * 9 // 10
     training, held_out = (
         np.lib.stride_tricks.sliding_window_view(part, CONTEXT + 1)
@@ -116,20 +118,21 @@ def train(codes: np.ndarray, steps: int, dtype: type, rounding: str) -> Outcome:
     )
     held_out = held_out[:: max(1, len(held_out) // 10_000)]
     weights = initial_weights(int(codes.max()) + 1, dtype)
-    exp_avg, exp_avg_sq = ([np.zeros_like(array) for array in weights] for _ in range(2))
+    optimizer = halfops.optim.Adam(weights, **options)
 
     rng = np.random.default_rng(1)
     seconds = 0.0
     for step in range(1, steps + 1):
         start = time.perf_counter()
         grads = gradients(weights, training[rng.integers(len(training), size=BATCH)])
-        lr = LEARNING_RATE * (1 - (step - 1) / steps)
-        halfops.adam_step(weights, grads, exp_avg, exp_avg_sq, step=step, lr=lr, rounding=rounding)
+        optimizer.lr = LEARNING_RATE * (1 - (step - 1) / steps)
+        optimizer.step(grads)
         seconds += time.perf_counter() - start
         if step % max(1, steps // 5) == 0 or step == steps:
             loss = mean_loss(weights, held_out)
             print(f"  step {step:>6} of {steps}: held-out loss {loss:.3f}", flush=True)
-    state_bytes = sum(array.nbytes for array in weights + grads + exp_avg + exp_avg_sq)
+    moments = [array for key, array in optimizer.state_dict().items() if "exp_avg" in key]
+    state_bytes = sum(array.nbytes for array in weights + grads + moments)
     return Outcome(loss, seconds / steps, state_bytes)
 
 
@@ -146,9 +149,9 @@ def main() -> None:
     print(f"{len(codes):,} characters, of which the last tenth is held out")
 
     outcomes = {}
-    for name, dtype, rounding in RUNS:
+    for name, run in RUNS.items():
         print(name)
-        outcomes[name] = train(codes, options.steps, dtype, rounding)
+        outcomes[name] = train(codes, options.steps, *run)
 
     print(f"\n{'':<30}{'held-out loss':>14}{'vs float32':>12}{'ms per step':>13}{'memory':>10}")
     for name, (loss, seconds, state_bytes) in outcomes.items():

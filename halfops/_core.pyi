@@ -143,6 +143,14 @@ def step(
     /,
 ) -> None: ...
 def prepare_step(*arguments_of_step: object) -> Callable[[], None]: ...
+def convert_state(
+    rule: str,
+    plain: tuple[object, ...],
+    blocks: tuple[object, ...],
+    encode: bool,
+    device: str | None,
+    /,
+) -> None: ...
 def prepare_counts(counts: tuple[object, ...], /) -> tuple[list[int], Callable[[], None]]: ...
 def describe_parameters(
     params: tuple[object, ...], /

@@ -44,7 +44,8 @@ def adam_step(
     """Take one step of `torch.optim.Adam`'s formulas, in float32, and update the arrays in place.
 
     Each array argument is one array, or a list with one for each parameter. `param` and `grad` are
-    bfloat16, float16 or float32; the moments are bfloat16 or float32. `step` counts from 1.
+    bfloat16, float16 or float32; the moments are bfloat16, float32, or the int8 blocks of an 8-bit
+    state. `step` counts from 1.
 
     16-bit results are rounded stochastically, with bits that depend only on `seed`, `step` and the
     element's index. An int `seed` gives each array of a list its own stream. `remainder`, an int16

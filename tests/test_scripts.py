@@ -39,7 +39,7 @@ def test_demo_learns_a_named_file(tmp_path):
     result = run_script(DEMO, tmp_path / "text", "--steps", "60")
     assert result.returncode == 0, result.stderr
     rows = [line.split() for line in result.stdout.splitlines() if line.endswith("KiB")]
-    assert len(rows) == 3
+    assert len(rows) == 4
     assert all(float(row[-5]) < 0.5 for row in rows)
 
 

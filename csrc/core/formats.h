@@ -30,6 +30,7 @@ typedef enum {
 #define HO_OTHER_FORMATS(X, with)                                                                  \
     X(with, F64, "float64", 64, 11, 52, 1023, HO_IEEE_SPECIALS, 2)                                 \
     X(with, BOOL, "bool", 8, 0, 0, 0, HO_NO_SPECIALS, 6)                                           \
+    X(with, I8, "int8", 8, 0, 0, 0, HO_NO_SPECIALS, 0)                                             \
     X(with, I16, "int16", 16, 0, 0, 0, HO_NO_SPECIALS, 0)                                          \
     X(with, U8, "uint8", 8, 0, 0, 0, HO_NO_SPECIALS, 1)                                            \
     X(with, I64, "int64", 64, 0, 0, 0, HO_NO_SPECIALS, 0)

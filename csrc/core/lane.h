@@ -31,6 +31,9 @@ HO_INLINE vu vu_xor(vu a, vu b) { return a ^ b; }
 HO_INLINE vu vu_shl(vu a, int count) { return a << count; }
 HO_INLINE vu vu_shr(vu a, int count) { return a >> count; }
 HO_INLINE vu vu_shr_signed(vu a, int count) { return (vu)((int32_t)a >> count); }
+/* Each lane by its own count, from 0 to 31. */
+HO_INLINE vu vu_shl_by(vu a, vu counts) { return a << counts; }
+HO_INLINE vu vu_shr_by(vu a, vu counts) { return a >> counts; }
 HO_INLINE vu vu_max_signed(vu a, vu b) { return (int32_t)a > (int32_t)b ? a : b; }
 HO_INLINE vu vu_min_signed(vu a, vu b) { return (int32_t)a < (int32_t)b ? a : b; }
 HO_INLINE vu vu_max_unsigned(vu a, vu b) { return a > b ? a : b; }
@@ -88,6 +91,9 @@ HO_INLINE uint32_t vu_first(vu a) { return a; }
 HO_INLINE bool vu_any(vu a) { return a != 0; }
 /* Exchanges lane j of vector i with lane i of vector j. */
 HO_INLINE void vu_transpose(vu square[HO_LANES]) { (void)square; }
+/* Every other lane of a and then b. */
+HO_INLINE vu vu_even_lanes(vu a, vu b) { return (void)b, a; }
+HO_INLINE vu vu_odd_lanes(vu a, vu b) { return (void)a, b; }
 
 /* Memory: HO_LANES consecutive words. */
 HO_INLINE vu vu_load(const void *from) {

@@ -205,13 +205,14 @@ typedef struct {
 
 typedef HO_AXIS(HO_SLOTS + 1) ho_step_axis;
 
-/* One parameter. The strided kernel reads `axes`. */
+/* One parameter. The kernels for any layout read `axes`, of which dense blocks have none. */
 typedef struct {
     char *data[HO_SLOTS];
     const ho_step_axis *axes;
     int64_t count;
     ho_step_scalars scalars;
     ho_step_form form;
+    ho_block_job blocks;
     int ndim;
     uint32_t first_block, first_index;
 } ho_step_item;

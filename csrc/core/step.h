@@ -58,13 +58,68 @@ HO_INLINE bool ho_same_step_form(ho_step_form a, ho_step_form b) {
     return same;
 }
 
+/* A state is plain, with an element for each of the parameter's; or all its slots are HO_I8, and
+ * hold the blocks of core/state_blocks.h. A job on blocks can also fill them from plain arrays, or
+ * those from them. Such a twin of a state's slot is in one of the slots that only a step needs. */
+typedef enum { HO_TAKE_STEP, HO_TO_BLOCKS, HO_FROM_BLOCKS } ho_block_work;
+
+typedef struct {
+    int64_t row; /* the elements in a row of the parameter; 0 for a plain state */
+    ho_block_random random;
+    ho_block_work work;
+} ho_block_job;
+
+/* The forms in blocks that get code of their own on the GPU. */
+#define HO_COMMON_BLOCK_STEPS(X)                                                                   \
+    X(adam_bf16, HO_ADAM, true, HO_BF16, HO_BF16, HO_I8, HO_I8, HO_ABSENT, HO_ABSENT)              \
+    X(adam_remainder, HO_ADAM, false, HO_BF16, HO_BF16, HO_I8, HO_I8, HO_ABSENT, HO_I16)           \
+    X(adam_f32, HO_ADAM, false, HO_F32, HO_F32, HO_I8, HO_I8, HO_ABSENT, HO_ABSENT)                \
+    X(sgd_bf16, HO_SGD, true, HO_BF16, HO_BF16, HO_I8, HO_ABSENT, HO_ABSENT, HO_ABSENT)            \
+    X(lion_bf16, HO_LION, true, HO_BF16, HO_BF16, HO_I8, HO_ABSENT, HO_ABSENT, HO_ABSENT)
+
+HO_INLINE int ho_twin_slot(int i) { return i < HO_STATE ? i : HO_REMAINDER; }
+
+HO_INLINE unsigned ho_written_slots(ho_block_work work) {
+    switch (work) {
+    case HO_TAKE_STEP: return HO_STEP_WRITES;
+    case HO_TO_BLOCKS: return HO_RULE_WRITES;
+    case HO_FROM_BLOCKS: return HO_PARAM_WRITES | 1 << HO_GRAD;
+    }
+    HO_UNREACHABLE();
+}
+
+/* The bytes of the whole blocks among so many padded elements. */
+HO_INLINE int64_t ho_state_block_bytes(int64_t elements) {
+    return (elements >> HO_RANDOM_GROUP_BITS) * HO_STATE_BLOCK_BYTES;
+}
+
+#define HO_RULE_ENCODING(NAME, name, ...)                                                          \
+    case HO_##NAME: {                                                                              \
+        const ho_state_slot slots[HO_STATE_SLOTS] = {__VA_ARGS__};                                 \
+        return slots[i].encoding;                                                                  \
+    }
+
+HO_INLINE ho_encoding ho_slot_encoding(ho_step_rule rule, int i) {
+    switch (rule) { HO_STEP_RULES(HO_RULE_ENCODING) }
+    HO_UNREACHABLE();
+}
+
+/* The form of the step between the decoding of blocks and their encoding. */
+HO_INLINE ho_step_form ho_decoded_form(ho_step_form form) {
+    HO_UNROLL
+    for (int slot = HO_STATE; slot < HO_STATE + HO_STATE_SLOTS; slot++) {
+        form.formats[slot] = form.formats[slot] == HO_I8 ? HO_F32 : form.formats[slot];
+    }
+    return form;
+}
+
 #if defined(HO_LANES)
 #include "core/rounding.h"
 
 /* The format as which a slot's lanes are loaded and stored. A remainder's bits ride in the high
  * halves, like those of bfloat16. */
 HO_INLINE ho_format ho_slot_lanes(ho_step_form form, int slot) {
-    return slot == HO_REMAINDER ? HO_BF16 : form.formats[slot];
+    return slot == HO_REMAINDER && form.formats[slot] == HO_I16 ? HO_BF16 : form.formats[slot];
 }
 
 /* Load and store the HO_LANES elements from `element` of contiguous arrays. */

@@ -4,7 +4,7 @@
 #ifndef HALFOPS_CORE_STEP_RULES_H
 #define HALFOPS_CORE_STEP_RULES_H
 
-#include "core/random.h"
+#include "core/state_blocks.h"
 
 enum { HO_STATE_SLOTS = 3, HO_RULE_SCALARS = 6 };
 
@@ -13,16 +13,18 @@ typedef struct {
     const char *name; /* of its argument; NULL past the rule's last */
     ho_draw draw;
     bool optional;
+    ho_encoding encoding; /* in 8 bits */
 } ho_state_slot;
 
 /* X(NAME, name, slots...), with ho_name_scalars and vf_name below. AMSGrad's maximum shares the
  * draw of the second moment, so that it cannot be stored below it. */
 #define HO_STEP_RULES(X)                                                                           \
-    X(ADAM, adam, {"exp_avg", HO_SECOND_DRAW, false}, {"exp_avg_sq", HO_THIRD_DRAW, false},        \
-      {"max_exp_avg_sq", HO_THIRD_DRAW, true})                                                     \
-    X(ADAGRAD, adagrad, {"state_sum", HO_THIRD_DRAW, false})                                       \
-    X(SGD, sgd, {"momentum_buffer", HO_SECOND_DRAW, true})                                         \
-    X(LION, lion, {"exp_avg", HO_SECOND_DRAW, false})
+    X(ADAM, adam, {"exp_avg", HO_SECOND_DRAW, false, HO_OVER_ROOT},                                \
+      {"exp_avg_sq", HO_THIRD_DRAW, false, HO_SQUARES},                                            \
+      {"max_exp_avg_sq", HO_THIRD_DRAW, true, HO_SQUARES})                                         \
+    X(ADAGRAD, adagrad, {"state_sum", HO_THIRD_DRAW, false, HO_SQUARES})                           \
+    X(SGD, sgd, {"momentum_buffer", HO_SECOND_DRAW, true, HO_SIGNED})                              \
+    X(LION, lion, {"exp_avg", HO_SECOND_DRAW, false, HO_SIGNED})
 
 #define HO_RULE_CONSTANT(NAME, ...) HO_##NAME,
 typedef enum { HO_STEP_RULES(HO_RULE_CONSTANT) } ho_step_rule;

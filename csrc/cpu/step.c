@@ -1,5 +1,6 @@
 #include "cpu/step.h"
 
+#include "cpu/state_blocks.h"
 #include "cpu/walk.h"
 #include "runtime/dispatch.h"
 #include "runtime/pool.h"
@@ -19,6 +20,10 @@ static void step_block(const ho_block *block, const void *context) {
 }
 
 static void step_range(const ho_step_job *job, int64_t start, int64_t end) {
+    if (job->blocks.row) {
+        ho_cpu_state_blocks(job, start, end);
+        return;
+    }
     if (job->dense) {
         ho_block block = {.count = end - start, .first_index = (uint32_t)start};
         for (int slot = 0; slot < HO_SLOTS; slot++) {

@@ -1,6 +1,7 @@
 #include "gpu/kernels.h"
 
 #define STEP_ROW(name, ...) {"step", "ho_step_" #name, {HO_COMMON_STEP, {__VA_ARGS__}}},
+#define BLOCKS_ROW(name, ...) {"state_blocks", "ho_blocks_" #name, {HO_COMMON_STEP, {__VA_ARGS__}}},
 #define MAP_ROW(name, ...) {"map", "ho_map_" #name, {HO_COMMON_MAP, {__VA_ARGS__}}},
 #define NARROW_ROW(name, ...) {"narrow", "ho_narrow_" #name, {HO_NARROW_KERNEL, {__VA_ARGS__}}},
 #define ROW_ROW(name, ...) {"rows", "ho_" #name, {HO_ROW_KERNEL, {__VA_ARGS__}}},
@@ -11,6 +12,8 @@ const ho_kernel_row ho_kernel_rows[] = {
     HO_COMMON_STEPS(STEP_ROW)
     {"step", "ho_step_dense", {.family = HO_DENSE_STEP}},
     {"step", "ho_step_strided", {.family = HO_STRIDED_STEP}},
+    HO_COMMON_BLOCK_STEPS(BLOCKS_ROW)
+    {"state_blocks", "ho_blocks_any", {.family = HO_ANY_BLOCKS}},
     HO_COMMON_MAPS(MAP_ROW)
     {"map", "ho_map_dense", {.family = HO_DENSE_MAP}},
     {"map", "ho_map_strided", {.family = HO_STRIDED_MAP}},

@@ -41,6 +41,6 @@ void ho_queue_dequantize(ho_gpu_call *call, void *stream, ho_quantize_launch *p)
 void ho_queue_merge(ho_gpu_call *call, void *stream, ho_reduce_launch *p);
 
 /* Loads the kernel for dense arrays of this form, so that queueing it cannot run out of memory. */
-void ho_load_step(ho_gpu_call *call, ho_step_form form);
+void ho_load_step(ho_gpu_call *call, const ho_step_job *job);
 
 #endif

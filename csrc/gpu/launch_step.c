@@ -2,32 +2,52 @@
 #include "gpu/geometry.h"
 #include "gpu/launch.h"
 
-static int dense_kernel(ho_step_form form) {
-    ho_kernel_key key = {HO_COMMON_STEP, {form.rule, form.stochastic}};
+#include "plan/state_blocks.h"
+
+static int kernel_of(ho_kernel_family family) {
+    return ho_find_kernel((ho_kernel_key){.family = family});
+}
+
+static int dense_kernel(const ho_step_job *job) {
+    ho_kernel_key key = {HO_COMMON_STEP, {job->form.rule, job->form.stochastic}};
     for (int slot = 0; slot < HO_SLOTS; slot++) {
-        key.traits[2 + slot] = form.formats[slot];
+        key.traits[2 + slot] = job->form.formats[slot];
     }
-    const int index = ho_find_kernel(key);
-    return index < 0 ? ho_find_kernel((ho_kernel_key){.family = HO_DENSE_STEP}) : index;
+    const int index = job->blocks.work == HO_TAKE_STEP ? ho_find_kernel(key) : -1;
+    return index >= 0 ? index : kernel_of(job->blocks.row ? HO_ANY_BLOCKS : HO_DENSE_STEP);
 }
 
-void ho_load_step(ho_gpu_call *call, ho_step_form form) { ho_gpu_load(call, dense_kernel(form)); }
+void ho_load_step(ho_gpu_call *call, const ho_step_job *job) {
+    ho_gpu_load(call, dense_kernel(job));
+}
 
-/* Plans the job's walk, and returns its kernel. */
-static int plan_step(ho_walk *walk, const ho_step_job *job) {
+typedef struct {
+    ho_walk walk;
+    int kernel, ndim; /* the walk's axes that the kernel reads */
+} step_plan;
+
+static void plan_step(step_plan *plan, const ho_step_job *job) {
+    ho_walk *walk = &plan->walk;
+    if (job->blocks.row) {
+        ho_walk_beside_blocks(walk, job);
+        const bool packs =
+            ho_has_packs(walk, walk->present) && job->blocks.row % HO_STATE_BLOCK == 0;
+        plan->kernel = packs ? dense_kernel(job) : kernel_of(HO_ANY_BLOCKS);
+        plan->ndim = walk->dense == walk->present ? 0 : walk->dims.ndim;
+        return;
+    }
     ho_walk_plan(walk, job->arrays, HO_SLOTS, job->form.stochastic ? HO_INDEXED : HO_ANY_ORDER);
-    return ho_has_packs(walk, walk->present)
-               ? dense_kernel(job->form)
-               : ho_find_kernel((ho_kernel_key){.family = HO_STRIDED_STEP});
+    const bool packs = ho_has_packs(walk, walk->present);
+    plan->kernel = packs ? dense_kernel(job) : kernel_of(HO_STRIDED_STEP);
+    plan->ndim = packs ? 0 : walk->dims.ndim;
 }
 
-static bool is_strided(int index) { return ho_kernel_rows[index].key.family == HO_STRIDED_STEP; }
-
-static int thread_elements(int index, const ho_step_form *form) {
-    if (ho_kernel_rows[index].key.family == HO_COMMON_STEP) {
-        return ho_pack_length(form->formats, HO_SLOTS);
+static int thread_elements(int index, const ho_step_job *job) {
+    const int family = ho_kernel_rows[index].key.family;
+    if (family == HO_COMMON_STEP && !job->blocks.row) {
+        return ho_pack_length(job->form.formats, HO_SLOTS);
     }
-    return is_strided(index) ? HO_STRIDED_ELEMENTS : HO_ANY_PACK;
+    return family == HO_STRIDED_STEP ? HO_STRIDED_ELEMENTS : HO_ANY_PACK;
 }
 
 /* The parameters of one launch: a range of the table's items. */
@@ -41,24 +61,25 @@ static void fill_table(char *table, const char *on_device, const ho_step_job *jo
                        step_group *groups) {
     size_t axes_at = (size_t)count * sizeof(ho_step_item);
     for (const ho_step_job *job = jobs; job < jobs + count; job++) {
-        ho_walk walk;
-        const int index = plan_step(&walk, job);
-        step_group *group = &groups[index];
+        step_plan plan;
+        plan_step(&plan, job);
+        step_group *group = &groups[plan.kernel];
         ho_step_item *item = (ho_step_item *)table + group->first + group->count++;
         *item = (ho_step_item){.count = job->count,
                                .scalars = job->scalars,
                                .form = job->form,
+                               .blocks = job->blocks,
+                               .ndim = plan.ndim,
                                .first_block = (uint32_t)group->blocks,
                                .first_index = job->first_index};
         for (int slot = 0; slot < HO_SLOTS; slot++) {
             item->data[slot] = job->arrays[slot].data;
         }
         group->blocks +=
-            ho_ceil_div(job->count, (int64_t)thread_elements(index, &job->form) * HO_BLOCK_THREADS);
-        if (is_strided(index)) {
+            ho_ceil_div(job->count, (int64_t)thread_elements(plan.kernel, job) * HO_BLOCK_THREADS);
+        if (plan.ndim > 0) {
             item->axes = (const ho_step_axis *)(on_device + axes_at);
-            item->ndim = walk.dims.ndim;
-            ho_write_axes(table + axes_at, &walk.dims, HO_SLOTS, walk.present, true);
+            ho_write_axes(table + axes_at, &plan.walk.dims, HO_SLOTS, plan.walk.present, true);
             axes_at += (size_t)item->ndim * sizeof(ho_step_axis);
         }
     }
@@ -69,11 +90,11 @@ static size_t plan_groups(ho_gpu_call *call, const ho_step_job *jobs, int64_t co
                           step_group *groups) {
     size_t bytes = (size_t)count * sizeof(ho_step_item);
     for (int64_t i = 0; i < count; i++) {
-        ho_walk walk;
-        const int index = plan_step(&walk, &jobs[i]);
-        bytes += is_strided(index) ? (size_t)walk.dims.ndim * sizeof(ho_step_axis) : 0;
-        groups[index].kernel = ho_gpu_load(call, index);
-        for (int later = index + 1; later < HO_STEP_KERNEL_COUNT; later++) {
+        step_plan plan;
+        plan_step(&plan, &jobs[i]);
+        bytes += (size_t)plan.ndim * sizeof(ho_step_axis);
+        groups[plan.kernel].kernel = ho_gpu_load(call, plan.kernel);
+        for (int later = plan.kernel + 1; later < HO_STEP_KERNEL_COUNT; later++) {
             groups[later].first++;
         }
     }

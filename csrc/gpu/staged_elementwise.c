@@ -3,7 +3,7 @@
 #include "gpu/pipeline.h"
 #include "gpu/staged.h"
 
-#include "plan/walk.h"
+#include "plan/state_blocks.h"
 
 /* Pieces start at multiples of this many elements, which keeps them aligned to vectors. */
 enum { GRAIN = HO_RANDOM_GROUP };
@@ -112,7 +112,61 @@ typedef struct {
 } staged_steps;
 
 static void plan_walk(ho_walk *walk, const ho_step_job *job) {
-    ho_walk_plan(walk, job->arrays, HO_SLOTS, job->form.stochastic ? HO_C_ORDER : HO_ANY_ORDER);
+    if (job->blocks.row) {
+        ho_walk_beside_blocks(walk, job);
+    } else {
+        ho_walk_plan(walk, job->arrays, HO_SLOTS, job->form.stochastic ? HO_C_ORDER : HO_ANY_ORDER);
+    }
+}
+
+/* The blocks of an 8-bit state follow the operands of the walk. */
+static int64_t state_offset(const piece *part, const ho_walk *walk, const ho_step_job *job,
+                            int slot) {
+    int64_t offset = offset_in(part, walk, walk->present, HO_SLOTS);
+    for (int k = 0; k < slot; k++) {
+        offset += job->form.formats[k] == HO_I8 ? ho_state_block_bytes(part->count) : 0;
+    }
+    return offset;
+}
+
+/* Where the next piece starts. */
+static int64_t piece_end(const piece *part, const ho_walk *walk, const ho_step_job *job) {
+    return ho_round_up(state_offset(part, walk, job, HO_SLOTS), GRAIN);
+}
+
+static void copy_step_piece(const ho_lane *lane, const piece *part, const ho_walk *walk,
+                            const ho_step_job *job, bool out) {
+    const unsigned moved = out ? ho_written_slots(job->blocks.work) : ~0u;
+    const int64_t row = job->blocks.row, bytes = ho_state_block_bytes(job->count), one = 1;
+    if (row % HO_STATE_BLOCK == 0) {
+        copy_piece(lane, part, walk, walk->present, moved, out);
+    }
+    for (int slot = 0; slot < HO_SLOTS; slot++) {
+        if ((moved >> slot & 1) && job->form.formats[slot] == HO_I8) {
+            const ho_array flat = {job->arrays[slot].data, HO_I8, false, 1, &bytes, &one};
+            ho_copy_range(lane->host + state_offset(part, walk, job, slot), &flat,
+                          ho_state_block_bytes(part->start), ho_state_block_bytes(part->count),
+                          out);
+        } else if (((moved & walk->present) >> slot & 1) && row % HO_STATE_BLOCK != 0) {
+            ho_copy_padded(lane->host + offset_in(part, walk, walk->present, slot),
+                           &walk->arrays[slot], row, part->start, part->count, out);
+        }
+    }
+}
+
+/* The piece as a job on the device, which borrows part->count. With its padding it is one row. */
+static void view_step_piece(const ho_lane *lane, const piece *part, const ho_walk *walk,
+                            const ho_step_job *job, ho_step_job *view) {
+    *view = *job;
+    view->count = part->count;
+    view->first_index = (uint32_t)part->start;
+    view->blocks.row = job->blocks.row ? part->count : 0;
+    view_piece(lane, part, walk, walk->present, view->arrays);
+    for (int slot = 0; slot < HO_SLOTS; slot++) {
+        if (job->form.formats[slot] == HO_I8) {
+            view->arrays[slot].data = lane->device + state_offset(part, walk, job, slot);
+        }
+    }
 }
 
 static bool send_steps(void *context, const ho_lane *lane) {
@@ -124,21 +178,22 @@ static bool send_steps(void *context, const ho_lane *lane) {
         const ho_step_job *job = &list->jobs[list->next_job];
         ho_walk walk;
         plan_walk(&walk, job);
-        const int64_t room =
-            (list->data_bytes - used) / element_bytes(job->arrays, walk.present) / GRAIN * GRAIN;
+        const int64_t grain_bytes = piece_end(&(piece){0, GRAIN, 0}, &walk, job);
+        const int64_t room = (list->data_bytes - used) / grain_bytes * GRAIN;
         if (room == 0) {
             break;
         }
         piece *part = &list->sent[lane->number].pieces[count];
         *part = (piece){list->next_element, ho_min(room, job->count - list->next_element), used};
-        copy_piece(lane, part, &walk, walk.present, ~0u, false);
-        on_device[count] = *job;
-        on_device[count].count = part->count;
-        on_device[count].first_index = (uint32_t)part->start;
-        view_piece(lane, part, &walk, walk.present, on_device[count++].arrays);
-        used = offset_in(part, &walk, walk.present, HO_SLOTS);
+        copy_step_piece(lane, part, &walk, job, false);
+        view_step_piece(lane, part, &walk, job, &on_device[count++]);
+        used = piece_end(part, &walk, job);
         list->next_element = (part->start + part->count) % job->count;
-        list->next_job += list->next_element == 0;
+        /* A lane has one piece of a parameter at most. */
+        if (list->next_element != 0) {
+            break;
+        }
+        list->next_job++;
     }
     list->sent[lane->number].count = count;
     if (count > 0) {
@@ -154,9 +209,9 @@ static void receive_steps(void *context, const ho_lane *lane) {
     const staged_steps *list = context;
     for (int64_t i = 0; i < list->sent[lane->number].count; i++) {
         ho_walk walk;
-        plan_walk(&walk, &list->jobs[list->sent[lane->number].first_job + i]);
-        copy_piece(lane, &list->sent[lane->number].pieces[i], &walk, walk.present, HO_STEP_WRITES,
-                   true);
+        const ho_step_job *job = &list->jobs[list->sent[lane->number].first_job + i];
+        plan_walk(&walk, job);
+        copy_step_piece(lane, &list->sent[lane->number].pieces[i], &walk, job, true);
     }
 }
 
@@ -166,8 +221,8 @@ void ho_staged_steps(ho_gpu_call *call, const ho_step_job *jobs, int64_t count) 
     for (const ho_step_job *job = jobs; job < jobs + count; job++) {
         ho_walk walk;
         plan_walk(&walk, job);
-        needed += ho_round_up(job->count, GRAIN) * element_bytes(job->arrays, walk.present);
-        ho_load_step(call, job->form);
+        needed += ho_ceil_div(job->count, GRAIN) * piece_end(&(piece){0, GRAIN, 0}, &walk, job);
+        ho_load_step(call, job);
     }
     const int64_t most =
         ho_max(ho_staging_bytes() - table_bytes, HO_MIN_STAGING_BYTES) / GRAIN * GRAIN;

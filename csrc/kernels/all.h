@@ -15,6 +15,7 @@
 #include "kernels/product_strips.h"
 #include "kernels/products.h"
 #include "kernels/rows.h"
+#include "kernels/state_blocks.h"
 #include "kernels/step.h"
 #include "kernels/ufunc/totals.h"
 
@@ -32,6 +33,8 @@ const ho_kernels HO_TARGET_TABLE = {
     .cast = cast_block,
     .rows = {HO_ROW_RULES(ROW_TABLE_ROW, )},
     .step = step_block,
+    .decode_state = decode_state,
+    .encode_state = encode_state,
     .weighted_sum = weighted_sum,
     .stochastic_sum = stochastic_sum,
     .quantize = {measure_blocks, choose_scales, encode_blocks, decode_blocks},

@@ -13,6 +13,18 @@ typedef struct {
     uint32_t first_index;
 } ho_block;
 
+/* Up to HO_STATE_TILE blocks of an 8-bit optimizer state, and their elements in float32. A slot in
+ * HO_OVER_ROOT and its squares are partners. Decoding the first reads the squares. Encoding the
+ * squares divides the first by their roots, where that overlaps other work, and so comes first. */
+enum { HO_STATE_TILE = 64 };
+typedef struct {
+    char *blocks;
+    float *values;
+    float *partner; /* or NULL */
+    int64_t count;
+    uint32_t first_index;
+} ho_state_tile;
+
 /* Elements of a wide format, and their weight. */
 typedef struct {
     const char *data;

@@ -31,6 +31,9 @@ typedef struct {
     /* Returns HO_FP_* flags if the cast reports them. */
     unsigned (*cast)(const ho_cast *cast, const ho_block *block);
     void (*step)(const ho_step_form *form, const ho_step_scalars *scalars, const ho_block *block);
+    void (*decode_state)(ho_encoding encoding, const ho_state_tile *tile);
+    void (*encode_state)(ho_encoding encoding, const ho_state_tile *tile,
+                         const ho_block_random *random);
     /* Adds contiguous terms, in order and in double, to `so_far` if that is not NULL, and rounds
      * the sums once to a wide format or float64. The output may start where an input of elements as
      * large or larger does. */

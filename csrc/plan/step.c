@@ -45,4 +45,5 @@ void ho_plan_step(ho_step_job *job, ho_step_rule rule, bool stochastic) {
     job->form.stochastic = stochastic && rounds;
     job->count = ho_count(job->arrays[HO_PARAM].ndim, job->arrays[HO_PARAM].shape);
     job->first_index = 0;
+    job->blocks = (ho_block_job){.work = HO_TAKE_STEP};
 }

@@ -24,13 +24,14 @@ typedef struct {
     ho_array arrays[HO_SLOTS];
     ho_step_form form;
     ho_step_scalars scalars;
+    ho_block_job blocks;
     int64_t count;
     uint32_t first_index; /* on the GPU, of a piece within its parameter */
     bool dense;           /* Every array is contiguous in C order, and in native byte order. */
     int64_t position;     /* scratch for the CPU */
 } ho_step_job;
 
-/* Fills in the form and the count, from the arrays. */
+/* Fills in the form and the count, from the arrays, as for a plain state. */
 void ho_plan_step(ho_step_job *job, ho_step_rule rule, bool stochastic);
 
 #endif

@@ -25,6 +25,8 @@ HO_INLINE vu vu_xor(vu a, vu b) { return _mm256_xor_si256(a, b); }
 HO_INLINE vu vu_shl(vu a, int count) { return _mm256_slli_epi32(a, count); }
 HO_INLINE vu vu_shr(vu a, int count) { return _mm256_srli_epi32(a, count); }
 HO_INLINE vu vu_shr_signed(vu a, int count) { return _mm256_srai_epi32(a, count); }
+HO_INLINE vu vu_shl_by(vu a, vu counts) { return _mm256_sllv_epi32(a, counts); }
+HO_INLINE vu vu_shr_by(vu a, vu counts) { return _mm256_srlv_epi32(a, counts); }
 HO_INLINE vu vu_max_signed(vu a, vu b) { return _mm256_max_epi32(a, b); }
 HO_INLINE vu vu_min_signed(vu a, vu b) { return _mm256_min_epi32(a, b); }
 HO_INLINE vu vu_max_unsigned(vu a, vu b) { return _mm256_max_epu32(a, b); }
@@ -94,6 +96,14 @@ HO_INLINE void vu_transpose(vu square[HO_LANES]) {
         square[i] = _mm256_permute2x128_si256(fours[i], fours[i + 4], 0x20);
         square[i + 4] = _mm256_permute2x128_si256(fours[i], fours[i + 4], 0x31);
     }
+}
+HO_INLINE vu vu_even_lanes(vu a, vu b) {
+    return _mm256_permute4x64_epi64(
+        vf_bits(_mm256_shuffle_ps(vf_from_bits(a), vf_from_bits(b), 0x88)), 0xd8);
+}
+HO_INLINE vu vu_odd_lanes(vu a, vu b) {
+    return _mm256_permute4x64_epi64(
+        vf_bits(_mm256_shuffle_ps(vf_from_bits(a), vf_from_bits(b), 0xdd)), 0xd8);
 }
 
 HO_INLINE vu vu_load(const void *from) { return _mm256_loadu_si256((const __m256i *)from); }

@@ -27,6 +27,8 @@ HO_INLINE vu vu_xor(vu a, vu b) { return _mm512_xor_si512(a, b); }
 HO_INLINE vu vu_shl(vu a, int count) { return _mm512_slli_epi32(a, (unsigned)count); }
 HO_INLINE vu vu_shr(vu a, int count) { return _mm512_srli_epi32(a, (unsigned)count); }
 HO_INLINE vu vu_shr_signed(vu a, int count) { return _mm512_srai_epi32(a, (unsigned)count); }
+HO_INLINE vu vu_shl_by(vu a, vu counts) { return _mm512_sllv_epi32(a, counts); }
+HO_INLINE vu vu_shr_by(vu a, vu counts) { return _mm512_srlv_epi32(a, counts); }
 HO_INLINE vu vu_max_signed(vu a, vu b) { return _mm512_max_epi32(a, b); }
 HO_INLINE vu vu_min_signed(vu a, vu b) { return _mm512_min_epi32(a, b); }
 HO_INLINE vu vu_max_unsigned(vu a, vu b) { return _mm512_max_epu32(a, b); }
@@ -95,6 +97,12 @@ HO_INLINE void vu_transpose(vu square[HO_LANES]) {
             square[i] = next[i];
         }
     }
+}
+HO_INLINE vu vu_even_lanes(vu a, vu b) {
+    return _mm512_permutex2var_epi32(a, vu_shl(vu_iota(), 1), b);
+}
+HO_INLINE vu vu_odd_lanes(vu a, vu b) {
+    return _mm512_permutex2var_epi32(a, vu_or(vu_shl(vu_iota(), 1), vu_set(1)), b);
 }
 
 HO_INLINE vu vu_load(const void *from) { return _mm512_loadu_si512(from); }

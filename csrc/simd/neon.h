@@ -32,6 +32,8 @@ HO_INLINE vu vu_shr(vu a, int count) { return a >> count; }
 HO_INLINE vu vu_shr_signed(vu a, int count) {
     return vreinterpretq_u32_s32(neon_signed(a) >> count);
 }
+HO_INLINE vu vu_shl_by(vu a, vu counts) { return vshlq_u32(a, neon_signed(counts)); }
+HO_INLINE vu vu_shr_by(vu a, vu counts) { return vshlq_u32(a, vnegq_s32(neon_signed(counts))); }
 HO_INLINE vu vu_max_signed(vu a, vu b) {
     return vreinterpretq_u32_s32(vmaxq_s32(neon_signed(a), neon_signed(b)));
 }
@@ -98,6 +100,9 @@ HO_INLINE void vu_transpose(vu square[HO_LANES]) {
     square[2] = vzip1q_u32(even.val[1], odd.val[1]);
     square[3] = vzip2q_u32(even.val[1], odd.val[1]);
 }
+}
+HO_INLINE vu vu_even_lanes(vu a, vu b) { return vuzp1q_u32(a, b); }
+HO_INLINE vu vu_odd_lanes(vu a, vu b) { return vuzp2q_u32(a, b); }
 
 /* Memory is read and written as bytes, which need no alignment and may alias anything. */
 HO_INLINE vu vu_load(const void *from) { return vreinterpretq_u32_u8(vld1q_u8(from)); }

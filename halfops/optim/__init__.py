@@ -19,9 +19,10 @@ class Adam(_base.Optimizer):
 
     `rounding` says how a 16-bit weight keeps updates that are smaller than its last place:
     "stochastic" keeps them on average; "remainder" keeps them exactly, in 2 more bytes for each
-    bfloat16 weight; "nearest" loses them. `state_dtype` is that of the moments, float32 or
-    bfloat16. `seed` fixes the random bits. `max_grad_norm` clips the gradients by their global
-    norm, without changing them, and skips the step with a warning if that norm is not finite.
+    bfloat16 weight; "nearest" loses them. `state_dtype` is that of the moments, float32,
+    bfloat16 or int8, which is 8.5 bits an element for all but small parameters. `seed` fixes the
+    random bits. `max_grad_norm` clips the gradients by their global norm, without changing them,
+    and skips the step with a warning if that norm is not finite.
     """
 
     _algorithm = _algorithms.ADAM

@@ -14,7 +14,7 @@ from halfops import _core
 from halfops._arguments import nonnegative
 from halfops._elementwise import cast
 from halfops._exchange import asarray
-from halfops.optim import _actions, _algorithms, _clipping, _groups, _masters, _stored
+from halfops.optim import _actions, _algorithms, _arrays, _clipping, _groups, _masters, _stored
 from halfops.optim._algorithms import State
 from halfops.optim._options import Options
 
@@ -25,7 +25,6 @@ FORMAT_VERSION = 2
 
 # The whole numbers in a state, and how many bits each may have.
 _BITS = {"step": 62, "stream": 64}
-_DTYPES: dict[str, Any] = {"bfloat16": _core.bfloat16, "float32": np.float32, "int16": np.int16}
 
 
 def _label(key: object, kind: str = "param") -> str:
@@ -144,7 +143,7 @@ class Optimizer(_clipping.Record):
             weight, state = array.astype(np.float32), self._states[key]
             if "remainder" in state:
                 weight, low = _masters.split(np, weight)
-                state["remainder"] = self._new_array(key, "int16", low)
+                state |= self._new_arrays(key, {"remainder": "int16"}, {"remainder": low})
             source = _core.to_device(weight, self._device) if self._device else weight
             cast(source, self._layouts[key][1], out=self._params[key])
 
@@ -222,22 +221,15 @@ class Optimizer(_clipping.Record):
     def _array_dtypes(self, options: Options, key: Any) -> dict[str, str]:
         return self._algorithm.array_dtypes(options, self._layouts[key][1], lambda: _label(key))
 
-    def _new_array(self, key: Any, dtype: str, values: Any) -> object:
-        """Return an array beside the parameter; on the host, with its order of axes in memory."""
-        if self._device:
-            array = np.empty(self._layouts[key][0], _DTYPES[dtype])
-        else:
-            array = np.empty_like(asarray(self._params[key]), _DTYPES[dtype])
-        array[...] = values
-        return _core.to_device(array, self._device) if self._device else array
+    def _new_arrays(self, key: Any, dtypes: dict[str, str], values: Mapping[str, Any]) -> State:
+        param, shape = self._params[key], self._layouts[key][0]
+        return _arrays.beside(self._algorithm, param, shape, self._device, dtypes, values)
 
     def _first_state(self, options: Options, key: Any, position: int) -> State:
         stream = _algorithms.derive_stream(options["seed"], position=position)
-        state: State = {"step": 0, "stream": stream}
-        for name, dtype in self._array_dtypes(options, key).items():
-            value = _algorithms.initial_value(options, name)
-            state[name] = self._new_array(key, dtype, value)
-        return state
+        dtypes = self._array_dtypes(options, key)
+        values = {name: _algorithms.initial_value(options, name) for name in dtypes}
+        return {"step": 0, "stream": stream} | self._new_arrays(key, dtypes, values)
 
     def _read_options(self, saved: Mapping[str, Any]) -> Options:
         _stored.require_keys("state_dict", saved, ["options"])
@@ -258,10 +250,10 @@ class Optimizer(_clipping.Record):
             label = f"state_dict[{entry!r}]"
             _stored.require_keys("state_dict", saved, [entry])
             if name in dtypes:
-                array = np.asarray(saved[entry])
-                allowed = ("int16",) if name == "remainder" else _stored.MOMENT_DTYPES
-                _stored.check_stored_array(label, array, self._layouts[key][0], allowed)
-                state[name] = self._new_array(key, dtypes[name], array)
+                state[name] = np.asarray(saved[entry])
+                first = state[next(iter(dtypes))]
+                allowed = ("int16",) if name == "remainder" else _stored.moment_dtypes(first)
+                _stored.check_stored_array(label, state[name], self._layouts[key][0], allowed)
             else:
                 state[name] = _stored.read_count(label, saved[entry], _BITS[name])
-        return state
+        return state | self._new_arrays(key, dtypes, state)

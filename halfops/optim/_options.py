@@ -48,9 +48,9 @@ def dtype_name(dtype: Any) -> str:
 
 def _state_dtype(name: str, value: Any) -> str:
     bare = dtype_name(value)
-    if bare not in ("float32", "bfloat16"):
+    if bare not in ("float32", "bfloat16", "int8"):
         reason = ", in which the square of a gradient underflows" if bare == "float16" else ""
-        raise TypeError(f"{name} is {value!r}{reason}; it must be float32 or bfloat16")
+        raise TypeError(f"{name} is {value!r}{reason}; it must be float32, bfloat16 or int8")
     return bare
 
 

@@ -3,10 +3,9 @@
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+from halfops.optim import _blocks
 from halfops.optim._algorithms import PARAM_DTYPES
 from halfops.optim._options import dtype_name
-
-MOMENT_DTYPES = (*PARAM_DTYPES, "float64")
 
 
 def require_keys(label: str, saved: Any, keys: Collection[str]) -> None:
@@ -38,17 +37,22 @@ def check_version(label: str, value: Any, newest: int) -> None:
         )
 
 
+def moment_dtypes(first: Any) -> tuple[str, ...]:
+    """Return the dtypes that a stored moment may have, given the first moment of its state."""
+    return ("int8",) if _blocks.in_blocks(first) else (*PARAM_DTYPES, "float64")
+
+
 def check_stored_shape(label: str, array: Any, shape: Sequence[int]) -> None:
-    if tuple(array.shape) != tuple(shape):
+    if tuple(array.shape) != (wanted := _blocks.stored_shape(array, shape)):
+        whose = "its parameter's blocks" if _blocks.in_blocks(array) else "its parameter"
         raise ValueError(
-            f"{label} has shape {tuple(array.shape)}; it must have the shape of its parameter, "
-            f"{tuple(shape)}"
+            f"{label} has shape {tuple(array.shape)}; it must have the shape of {whose}, {wanted}"
         )
 
 
 def check_stored_array(label: str, array: Any, shape: Sequence[int], dtypes: Sequence[str]) -> None:
     """Refuse a stored array unless it has this shape and one of these dtypes."""
-    check_stored_shape(label, array, shape)
     found = dtype_name(getattr(array.dtype, "name", array.dtype))
     if found not in dtypes:
         raise TypeError(f"{label} has dtype {found}; it must be {' or '.join(dtypes)}")
+    check_stored_shape(label, array, shape)

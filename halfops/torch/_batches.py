@@ -10,7 +10,7 @@ from torch import Tensor
 from halfops.optim import _algorithms, _clipping
 from halfops.optim._algorithms import Algorithm
 from halfops.optim._options import Options
-from halfops.torch import _shards
+from halfops.torch import _blocks, _shards
 
 
 @dataclass
@@ -67,7 +67,7 @@ def batches_of(
         sharding = None
         if type(grad) is not Tensor and _shards.is_dtensor(param):
             sharding = _shards.Sharding.of(param)
-            grad = _shards.local_gradient(param, grad)
+            grad = _shards.local_part(param, grad)
         elif grad.is_neg() or grad._is_zerotensor():
             # Autograd leaves such lazy gradients, as for torch.sgn.
             grad = torch.empty_like(param, dtype=grad.dtype).copy_(grad)
@@ -105,7 +105,7 @@ def _sparse_batch(
 ) -> Batch:
     # A row that is used often would stop growing if its gradients were summed in 16 bits.
     grad = grad.to(torch.promote_types(grad.dtype, torch.float32)).coalesce()
-    if dense or not grad.sparse_dim():
+    if dense or not grad.sparse_dim() or _blocks.would_split(options, param, grad):
         return Batch(options, param.device, None, [param], [grad.to_dense()], [position])
     rows = tuple(grad.indices())
     return Batch(options, param.device, None, [param], [grad.values()], [position], rows)

@@ -54,11 +54,13 @@ class Sharding(NamedTuple):
         return [self.mesh.get_group(dim) for dim in self.dims]
 
 
-def local_gradient(param: Any, grad: Any) -> Any:
-    """Return the part of a DTensor's gradient that belongs to this rank's part of it."""
-    if grad.placements != param.placements:
-        grad = grad.redistribute(placements=param.placements)
-    local = grad.to_local()
+def local_part(param: Any, tensor: Any) -> Any:
+    """Return the part of a gradient or a moment that belongs to this rank's part of a parameter."""
+    if not is_dtensor(tensor):
+        return tensor
+    if tensor.placements != param.placements:
+        tensor = tensor.redistribute(placements=param.placements)
+    local = tensor.to_local()
     # A collective that is still under way returns a wrapper with no memory of its own.
     return local.wait() if hasattr(local, "wait") else local
 

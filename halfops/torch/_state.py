@@ -8,7 +8,9 @@ from torch import Tensor
 
 from halfops.optim import _algorithms, _options, _stored
 from halfops.optim._algorithms import Algorithm, State
+from halfops.optim._blocks import stored_shape
 from halfops.optim._options import Options
+from halfops.torch import _blocks
 
 
 def count_tensor(label: str, value: Any) -> Tensor:
@@ -32,7 +34,9 @@ def array_dtypes(
     algorithm: Algorithm, options: Options, param: Tensor, label: Callable[[], str]
 ) -> dict[str, Any]:
     names = algorithm.array_dtypes(options, _options.dtype_name(param.dtype), label)
-    return {name: getattr(torch, dtype) for name, dtype in names.items()}
+    return {
+        name: getattr(torch, dtype) for name, dtype in _blocks.settled(names, param, label).items()
+    }
 
 
 def fitted(
@@ -45,14 +49,23 @@ def fitted(
     """
     step = count_tensor(f"the step count of {label()}", state.get("step", 0))
     dropped = "stream", *algorithm.array_names
-    new = {"step": step}
-    for name, dtype in array_dtypes(algorithm, options, param, label).items():
+    dtypes = array_dtypes(algorithm, options, param, label)
+    kept = {}
+    for name in dtypes:
         old = state.get(name)
+        if old is None:
+            continue
         # The model can be moved or resized between Adagrad's constructor and its first step.
-        if old is None or ((old.device, old.shape) != (param.device, param.shape) and not step):
-            value = _algorithms.initial_value(options, name)
-            new[name] = torch.full_like(param, value, dtype=dtype)
-        else:
+        if step or (old.device, old.shape) == (param.device, stored_shape(old, param.shape)):
             _stored.check_stored_shape(f"the {name} of {label()}", old, param.shape)
-            new[name] = old.to(param.device, dtype)
+            kept[name] = old
+    kept |= _blocks.recoded(algorithm, options, param, kept, dtypes)
+    new = {"step": step}
+    for name, dtype in dtypes.items():
+        if name in kept:
+            new[name] = kept[name].to(param.device, dtype)
+        else:
+            new[name] = torch.full_like(
+                param, _algorithms.initial_value(options, name), dtype=dtype
+            )
     return new | {name: state[name] for name in state if name not in new and name not in dropped}

@@ -16,7 +16,7 @@ from torch import Tensor
 from halfops.optim import _options, _stored
 from halfops.optim._algorithms import Algorithm, State
 from halfops.optim._options import Options
-from halfops.torch import _foreign, _shards, _state
+from halfops.torch import _blocks, _foreign, _shards, _state
 from halfops.torch._batches import Labels
 
 # Raise it when an older release would misread a state.
@@ -35,13 +35,16 @@ def make_portable(algorithm: Algorithm, groups: list[Group], packed: dict[str, A
     states = packed["state"]
     for group, stored in zip(groups, packed["param_groups"], strict=True):
         stored["format_version"] = FORMAT_VERSION
-        float32 = _options.dtype_name(group["state_dtype"]) == "float32"
+        state_dtype = _options.dtype_name(group["state_dtype"])
         for param, key in zip(group["params"], stored["params"], strict=True):
             if key not in states:
                 continue
             state = _state.upgraded(states[key])
+            state = _blocks.as_group_asks(algorithm, group, param, state)
             # Neither gloo nor NCCL carries int16, and the first FSDP wants one dtype in a state.
-            all_wide = float32 or ("remainder" in state and _shards.is_flattened(param))
+            all_wide = state_dtype == "float32" or (
+                "remainder" in state and _shards.is_flattened(param)
+            )
             wide = {
                 name: state[name].float()
                 for name in (algorithm.array_names if all_wide else ("remainder",))
@@ -87,7 +90,7 @@ class Reader:
                     if "format_version" not in as_saved:
                         dtypes.pop("remainder", None)
                     entry = _foreign.adopted(self.algorithm, options, entry)
-                    state = self._read_state(where, entry, param, dtypes)
+                    state = self._read_state(where, entry, options, param, dtypes)
                     if widened == ("bfloat16", "float32"):
                         for moment in self.algorithm.moment_names(options):
                             _refuse_if_rounded(where, entry, moment)
@@ -120,14 +123,17 @@ class Reader:
         group["state_dtype"] = self.checked(group)["state_dtype"]
         return group
 
-    def _read_state(self, label: str, saved: Any, param: Tensor, dtypes: dict[str, Any]) -> State:
+    def _read_state(
+        self, label: str, saved: Any, options: Options, param: Tensor, dtypes: dict[str, Any]
+    ) -> State:
         """Return a copy of one parameter's state, on its device and in its memory format."""
         _stored.require_keys(label, saved, ("step", *dtypes))
         known = "step", *self.algorithm.array_names
         state = {name: copy.deepcopy(saved[name]) for name in saved if name not in known}
         state["step"] = _state.count_tensor(f"{label}['step']", saved["step"]).clone()
         sharded = _shards.is_dtensor(param)
-        for name, dtype in dtypes.items():
+        arrays = {}
+        for name in dtypes:
             value, where = saved[name], f"{label}[{name!r}]"
             if not isinstance(value, Tensor) or _shards.is_dtensor(value) != sharded:
                 raise TypeError(
@@ -137,10 +143,15 @@ class Reader:
             # An optimizer of torch's has rounded it, and has moved the weights without it.
             if name == "remainder" and value.dtype is torch.bfloat16:
                 continue
-            allowed = ("float32", "int16") if name == "remainder" else _stored.MOMENT_DTYPES
+            first = saved[next(iter(dtypes))]
+            allowed = ("float32", "int16") if name == "remainder" else _stored.moment_dtypes(first)
             _stored.check_stored_array(where, value, param.shape, allowed)
-            state[name] = torch.empty_like(param, dtype=dtype).copy_(value)
-        return state
+            arrays[name] = value
+        copies = _blocks.recoded(self.algorithm, options, param, arrays, dtypes)
+        for name, value in arrays.items():
+            if name not in copies:
+                copies[name] = _blocks.new_array(param, dtypes[name]).copy_(value)
+        return state | copies
 
 
 def _refuse_if_rounded(label: str, saved: State, moment: str) -> None:

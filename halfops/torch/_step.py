@@ -14,7 +14,7 @@ from halfops import _core
 from halfops.optim import _actions, _algorithms
 from halfops.optim._actions import Action
 from halfops.optim._algorithms import Algorithm, State
-from halfops.torch import _foreign, _shards, _state
+from halfops.torch import _blocks, _foreign, _shards, _state
 from halfops.torch._batches import Batch, Labels
 
 
@@ -79,7 +79,7 @@ class Step:
     def _likely_states(self, batch: Batch) -> list[State] | None:
         """Return the states, unless one is unfit in a way that the kernel would not see."""
         moment = next(iter(self._algorithm.moment_names(batch.options)), None)
-        moment_dtype = getattr(torch, batch.options["state_dtype"])
+        state_dtype = getattr(torch, batch.options["state_dtype"])
         states, last_dtype = [], None
         for position, param in zip(batch.positions, batch.params, strict=True):
             if param.dtype is not last_dtype:
@@ -88,6 +88,8 @@ class Step:
             state = self._states.get(param)
             if not state or state.keys() != keys:
                 return None
+            exempt = state_dtype is torch.int8 and not _blocks.suits(param)
+            moment_dtype = torch.float32 if exempt else state_dtype
             # torch's SGD may have left None there.
             if moment and getattr(state[moment], "dtype", None) is not moment_dtype:
                 return None
@@ -121,7 +123,7 @@ class Step:
             whole = {"param": params[0]} | {
                 name: states[0][name] for name in self._algorithm.array_names if name in states[0]
             }
-            rows, read, write = _stage_rows(whole, batch.rows, batch.grads[0].shape)
+            rows, read, write = _stage_rows(whole, batch.rows)
             params, states, before, after = [rows["param"]], [rows], [read], [write, *after]
         columns = _Columns(params, batch.grads, states, steps, batch.positions)
         alone = id(batch.params[0]) if len(params) == 1 else 0
@@ -156,14 +158,14 @@ class Step:
 
 
 def _stage_rows(
-    whole: dict[str, Tensor], index: tuple[Tensor, ...], shape: torch.Size
+    whole: dict[str, Tensor], index: tuple[Tensor, ...]
 ) -> tuple[dict[str, Tensor], Action, Action]:
     """Return room for some rows of each tensor, an action that fills it, and one that empties it.
 
     The rows are read late because a tied parameter may be written first.
     """
     tensors = [*whole.values()]
-    rows = [tensor.new_empty(shape) for tensor in tensors]
+    rows = [tensor.new_empty(len(index[0]), *tensor.shape[len(index) :]) for tensor in tensors]
     read = _actions.for_each(Tensor.copy_, rows, map(operator.getitem, tensors, repeat(index)))
     write = _actions.for_each(Tensor.index_put_, tensors, repeat(index), rows)
     return dict(zip(whole, rows, strict=True)), read, write

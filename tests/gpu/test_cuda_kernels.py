@@ -9,6 +9,7 @@ import pytest
 import halfops
 from backends import on_host
 from halfops import _core
+from int8_oracle import zero_blocks
 from oracles import as_float64, assert_same_values
 from samples import BFLOAT16, DTYPES, FLOAT32
 from training_runs import DeviceRun, NumpyRun, assert_same_bits
@@ -132,9 +133,30 @@ def run_quantize(backend, dtype):
         assert_same_values(back, halfops.dequantize(expected, dtype))
 
 
+def run_blocks(backend, dtype):
+    def updated(module, remainder, row):
+        param, grad = (sample(backend, dtype, seed)[:16640].reshape(-1, row) for seed in (0, 1))
+        arrays = [param, grad, zero_blocks(param.shape), zero_blocks(param.shape)]
+        options = {"remainder": np.full(param.shape, 77, np.int16)} if remainder else {}
+        for step in 1, 2:
+            module.adam_step(*arrays, step=step, lr=0.1, **options)
+        return [array.tobytes() for array in (*arrays, *options.values())]
+
+    for case in itertools.product([False, True] if dtype == BFLOAT16 else [False], [416, 520]):
+        assert updated(backend, *case) == updated(halfops, *case)
+    weights = [sample(backend, dtype)[:16640]]
+    for kind, options in ("SGD", {"momentum": 0.9}), ("Lion", {}):
+        runs = [
+            start(kind, weights, lr=0.1, state_dtype="int8", **options)
+            for start in (DeviceRun, NumpyRun)
+        ]
+        assert_same_bits(*(run.train(range(2), dtype).arrays() for run in runs))
+
+
 CALLS = {"reduce": run_reductions, "rows": run_rows, "map": run_maps, "step": run_steps}
 CALLS["narrow"] = run_narrow
 CALLS["quantize"] = run_quantize
+CALLS["state_blocks"] = run_blocks
 
 
 @pytest.mark.parametrize("module", sorted({module for module, _, _ in _core.cuda_kernels()}))

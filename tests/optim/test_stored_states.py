@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from int8_oracle import decode
 from oracles import as_float64
 from training_runs import BF16, DistributedCheckpointRun, NumpyRun, TorchRun
 
@@ -31,6 +32,10 @@ OPTIONS = {
 }
 WEIGHTS = [np.ones((2, 3), BF16), np.ones(4, np.float32)]
 GRADS = [np.arange(1, w.size + 1).reshape(w.shape).astype(w.dtype) for w in WEIGHTS]
+# One of each encoding. The rows are padded, and the sizes in a block differ a hundredfold.
+INT8_OPTIONS = {"Adam": {"betas": (0.5, 0.75)}, "Lion": {"betas": (0.9, 0.5)}}
+INT8_FILES = [("Adam", "npz"), ("Adam", "pt"), ("Adam", "dcp"), ("Lion", "npz"), ("Lion", "pt")]
+INT8_GRAD = ((np.arange(43 * 100) * 37 % 201 - 100) / 64).reshape(43, 100).astype(BF16)
 
 
 def path(version, kind, medium):
@@ -109,6 +114,29 @@ def test_an_old_state_is_saved_in_the_newest_version_with_its_options(kind, medi
     assert run.optimizer.skipped_steps == 0
 
 
+def int8_run(kind, medium):
+    weights = [np.ones_like(INT8_GRAD)]
+    return MEDIA[medium](kind, weights, state_dtype="int8", **INT8_OPTIONS[kind])
+
+
+@pytest.mark.parametrize(("kind", "medium"), INT8_FILES)
+def test_a_stored_int8_state_keeps_its_meaning(kind, medium):
+    run, file = int8_run(kind, medium), FOLDER / f"{kind.lower()}_int8.{medium}"
+    run.load_from(file) if medium == "dcp" else run.load(file.read_bytes())
+    for steps in STEPS, STEPS + 1:
+        assert run.state(0)["step"] == steps
+        values, expected = (
+            decode(run.state(0), INT8_GRAD.shape),
+            expected_arrays("AdamW", INT8_GRAD, steps),
+        )
+        assert len(values) == (2 if kind == "Adam" else 1)
+        for name, value in values.items():
+            # Each has 3 fraction bits or more, and the errors of earlier steps decay by 3/4.
+            np.testing.assert_allclose(value, expected[name], rtol=0.25)
+            assert np.abs(value).sum() == pytest.approx(np.abs(expected[name]).sum(), rel=0.005)
+        run.step([INT8_GRAD])
+
+
 def write_missing_files():
     FOLDER.mkdir(exist_ok=True)
     for kind, options in OPTIONS.items():
@@ -118,6 +146,12 @@ def write_missing_files():
                 run.step(GRADS)
             if not (file := path(VERSIONS[medium][-1], kind, medium)).exists():
                 write(run, file)
+    for kind, medium in INT8_FILES:
+        run = int8_run(kind, medium)
+        for _ in range(STEPS):
+            run.step([INT8_GRAD])
+        if not (file := FOLDER / f"{kind.lower()}_int8.{medium}").exists():
+            write(run, file)
 
 
 if __name__ == "__main__":

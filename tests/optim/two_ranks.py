@@ -245,6 +245,23 @@ def zero_resumes():
 
 
 @scenario
+def zero_resumes_with_an_int8_state():
+    params, twins = ([torch.ones(64, 70, dtype=torch.bfloat16) for _ in range(2)] for _ in range(2))
+    optimizer, resumed = zero(params, state_dtype=torch.int8), zero(twins)
+    step_on_ones(params, optimizer)
+    for rank in range(2):
+        optimizer.consolidate_state_dict(to=rank)
+        if rank == RANK:
+            saved = copy.deepcopy(optimizer.state_dict())
+    resumed.load_state_dict(saved)
+    torch._foreach_copy_(twins, params)
+    step_on_ones(params, optimizer)
+    step_on_ones(twins, resumed)
+    assert torch.equal(whole(twins), whole(params))
+    assert [state["exp_avg"].dtype for state in resumed.optim.state.values()] == [torch.int8]
+
+
+@scenario
 def zero_loads_version_1():
     params = [torch.ones(2, 3), torch.ones(4)]
     optimizer = zero(params)

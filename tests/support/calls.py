@@ -117,6 +117,10 @@ def step_calls(length, scale=1.0):
             if grad.dtype == param.dtype:
                 yield call(_two_steps, kind, param, grad, state_dtype=state.dtype, **own)
         yield call(halfops.adam_step, param, grad, state, state, step=2, max_exp_avg_sq=state)
+    if length >= 4096:  # A shorter parameter has no blocks.
+        for dtype, kind in itertools.product(DTYPES, ["Adam", "Lion"]):
+            x = _sample(length, dtype, scale)
+            yield call(_two_steps, kind, x, x, state_dtype="int8")
 
 
 def reduction_calls(length, scale=1.0):

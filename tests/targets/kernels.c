@@ -212,6 +212,29 @@ static void try_step(int index, int decays) {
     KERNEL(step)(&form, &scalars, &block);
 }
 
+/* Encodes squares, and values beside them, and decodes those again. */
+static void try_state_blocks(int encoding, int spread) {
+    const int64_t count = 1 + draw_below(HO_STATE_TILE), elements = count * HO_STATE_BLOCK;
+    const ho_block_random random = ho_make_block_random(3, draw_below(1000));
+    float *values[2];
+    for (int k = 0; k < 2; k++) {
+        values[k] = aligned_array(HO_F32, elements, 4);
+        /* A narrower spread of exponents takes more fraction bits. */
+        for (int64_t i = 0; i < elements; i++) {
+            const uint32_t bits = ho_f32_bits(values[k][i]), free = 0x7fffffffu >> spread;
+            values[k][i] = ho_f32_from_bits((bits & (free | 0x80000000)) | (0x38000000 & ~free));
+        }
+    }
+    for (int k = 0; k < 2; k++) {
+        const ho_state_tile tile = {array(HO_I8, count * HO_STATE_BLOCK_BYTES), values[k],
+                                    encoding == HO_OVER_ROOT ? values[1 - k] : NULL, count,
+                                    draw_below(1000) * HO_STATE_BLOCK};
+        const ho_encoding own = k ? (ho_encoding)encoding : HO_SQUARES;
+        KERNEL(encode_state)(own, &tile, &random);
+        KERNEL(decode_state)(own, &tile);
+    }
+}
+
 static void try_fold(int fold, int format) {
     const bool by_columns = draw_below(2);
     const int along = HO_PANEL_MIN + any_length() % (by_columns ? 300 : 2500);
@@ -439,6 +462,7 @@ static const struct {
     {"narrow cast", try_narrow_cast, HO_E4M3FN, HO_ABSENT, 2},
     {"step", try_step, 0, HO_COUNT_OF(common_steps) + 1, 2},
     {"quantize", try_quantize, 0, HO_COUNT_OF(schemes), 2},
+    {"state_blocks", try_state_blocks, 0, HO_SIGNED + 1, 9},
     {"fold", try_fold, 0, HO_FOLDS, HO_WIDE_COUNT},
     {"rows", try_rows, 0, HO_WIDE_COUNT, HO_ROW_RULE_COUNT},
     {NULL, try_pair, 0, HO_COUNT_OF(pairs), 1},

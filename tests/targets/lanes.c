@@ -120,6 +120,8 @@ void report_lanes(void) {
     EXACT(vu_xor(vu_shl(a, 1), vu_shl(b, 31)));
     EXACT(vu_xor(vu_shr(a, 1), vu_shr(b, 31)));
     EXACT(vu_xor(vu_shr_signed(a, 1), vu_shr_signed(b, 31)));
+    EXACT(vu_shl_by(a, vu_and(b, vu_set(31))));
+    EXACT(vu_shr_by(a, vu_and(b, vu_set(31))));
     EXACT(vu_max_signed(a, b));
     EXACT(vu_min_signed(a, b));
     EXACT(vu_max_unsigned(a, b));
@@ -158,6 +160,8 @@ void report_lanes(void) {
     STORES(HO_I64, results[i] = misplaced(as + i));
     STORES(HO_I64, results[i] = mismoved(cs + i));
 
+    EXACT(vu_even_lanes(vu_load(cs + 2 * i), vu_load(cs + 2 * i + HO_LANES)));
+    EXACT(vu_odd_lanes(vu_load(cs + 2 * i), vu_load(cs + 2 * i + HO_LANES)));
     EXACT(streamed(a));
     EXACT(vu_load_high((char *)cs + 1 + 2 * i));
     EXACT(vu_load_bytes((char *)cs + 1 + i));

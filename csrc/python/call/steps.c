@@ -1,10 +1,11 @@
 /* Optimizer steps, for halfops/_steps.py and halfops/optim, which have checked the options. */
 #include "python/call/action.h"
-#include "python/call/call.h"
+#include "python/call/state_blocks.h"
 
 #include "cpu/step.h"
+#include "plan/state_blocks.h"
 
-enum { STATE_FORMATS = 1 << HO_BF16 | 1 << HO_F32 };
+enum { STATE_FORMATS = 1 << HO_BF16 | 1 << HO_F32 | 1 << HO_I8 };
 
 static const char GRAD[] = "grad";
 
@@ -111,7 +112,7 @@ static int add_slot(ho_call *call, const step_task *task, Py_ssize_t i, int slot
     if (is_state(slot) && operand->array.format == HO_F16) {
         return ho_refuse(operand, PyExc_TypeError,
                          "has dtype float16, in which the square of a gradient underflows; it must "
-                         "be bfloat16 or float32");
+                         "be bfloat16 or float32, or the int8 blocks of an 8-bit state");
     }
     job->arrays[slot] = operand->array;
     job->dense &= operand->dense_bytes && !operand->array.swapped;
@@ -121,9 +122,18 @@ static int add_slot(ho_call *call, const step_task *task, Py_ssize_t i, int slot
                          "is given for a param of dtype %s; it needs a bfloat16 one",
                          ho_format_name(param->format));
     }
-    return is_state(slot) && ho_operand_require(operand, STATE_FORMATS) < 0
-               ? -1
-               : ho_require_shape(operand, param->ndim, param->shape, "its param");
+    if (is_state(slot) && ho_operand_require(operand, STATE_FORMATS) < 0) {
+        return -1;
+    }
+    const bool in_blocks = operand->array.format == HO_I8;
+    if (is_state(slot) && in_blocks != (job->arrays[HO_STATE].format == HO_I8)) {
+        return ho_refuse(operand, PyExc_TypeError,
+                         "has dtype %s beside %s of dtype %s; all of a state must be int8, or none",
+                         ho_format_name(operand->array.format), column_name(task, HO_STATE),
+                         ho_format_name(job->arrays[HO_STATE].format));
+    }
+    return in_blocks ? ho_require_state_blocks(operand, param)
+                     : ho_require_shape(operand, param->ndim, param->shape, "its param");
 }
 
 static int add_jobs(ho_call *call, step_task *task) {
@@ -143,6 +153,9 @@ static int add_jobs(ho_call *call, step_task *task) {
             }
         }
         ho_plan_step(job, task->rule->rule, task->stochastic);
+        if (job->form.formats[HO_STATE] == HO_I8) {
+            ho_plan_state_blocks(job, HO_TAKE_STEP, ho_make_block_random(stream, (uint64_t)step));
+        }
         if (step != scalars_step) {
             scalars = ho_make_step_scalars(task->rule->rule, task->options, task->grad_scale, step);
             scalars_step = step;
