@@ -22,7 +22,7 @@ HO_DEVICE void move_elements(const ho_step_item &item, ho_step_form form, Share 
                              unsigned slots, bool out) {
     const int64_t row = item.blocks.row;
     int64_t rows_before = share.first;
-    const int64_t column = take_digit(rows_before, ho_round_up(row, HO_STATE_BLOCK));
+    const int64_t column = ho_take_digit(&rows_before, ho_round_up(row, HO_STATE_BLOCK));
     HO_UNROLL
     for (int i = 0; i < N; i++) {
         if (column + i >= row) {
