@@ -23,7 +23,7 @@ import numpy as np
 import halfops
 
 # One of DeepSeek-V3's experts, and as many of them as make a shard.
-SHAPE, BLOCK, PER_SHARD = (2048, 7168), 128, 64
+SHAPE, BLOCK, PER_SHARD = (2048, 7168), 128, 32
 COMMAND = [sys.executable, "-m", "halfops"]
 # Model-written for this. On a famous text, perplexity would measure how well it was memorized.
 TEXT = """\

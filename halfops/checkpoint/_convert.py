@@ -58,7 +58,7 @@ def _choose(model: Checkpoint, arguments: argparse.Namespace) -> set[str]:
     if arguments.to == "nvfp4" and any(".experts." in name for name in chosen - unfit):
         warn(
             "transformers 5.27 ignores the global scales of experts, and so misreads them; "
-            "for it, use --to fp8 or --exclude '*.experts'"
+            "for it, use --to fp8"
         )
     return chosen - unfit
 

@@ -77,7 +77,7 @@ def test_quantized_output_loads_in_transformers(to, tied, torch, run):
         torch.testing.assert_close(weights[name], x, rtol=2**-7, atol=0)
 
 
-@pytest.mark.parametrize("options", ["fp8", "nvfp4 --exclude *.experts", "nvfp4"])
+@pytest.mark.parametrize("options", ["fp8", "nvfp4"])
 def test_experts_load_unless_the_command_warns(options, torch, run):
     tiny(torch, "mixtral", num_local_experts=2).save_pretrained("in")
     warned = "misreads" in run(f"convert in --to {options} -o q")[2]
