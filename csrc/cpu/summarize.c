@@ -58,18 +58,35 @@ static void fold_sums(folds *f, bool fresh, const ho_partials *so_far) {
     }
 }
 
+HO_INLINE void center_as(ho_format format, folds *f) {
+    const ho_panel panel = *f->panel;
+    const int64_t step = panel.by_columns ? ho_format_size(format) : panel.stride;
+    for (int j = 0; j < panel.count; j++) {
+        f->centers[j].value = ho_load_as_f32(format, panel.data + j * step) * f->scales[j];
+    }
+}
+
+#define CENTER_CASE(with, NAME, ...)                                                               \
+    case HO_##NAME: center_as(HO_##NAME, f); return;
+static void center_on_first_elements(folds *f) {
+    switch (f->how.in) {
+        HO_WIDE_FORMATS(CENTER_CASE, )
+    HO_NOT_WIDE:
+        break;
+    }
+    HO_UNREACHABLE();
+}
+
 /* The mean comes from the deviations from the first element, which are exact when the mean dwarfs
  * the spread. The squares are then taken about the float32 nearest to that mean. */
 static void fold_squares_once(folds *f) {
     const ho_panel *panel = f->panel;
     if (f->how.accumulation == HO_VARIANCE) {
-        const int64_t step = panel->by_columns ? ho_format_size(f->how.in) : panel->stride;
-        for (int j = 0; j < panel->count; j++) {
-            f->centers[j].value = ho_load_as_f32(f->how.in, panel->data + j * step) * f->scales[j];
-        }
+        center_on_first_elements(f);
         fold(f, HO_FOLD_DEVIATION, f->first);
+        const double length = panel->length;
         for (int j = 0, count = panel->count; j < count; j++) {
-            f->means[j] = f->centers[j].value + (double)f->first[j].value / panel->length;
+            f->means[j] = f->centers[j].value + (double)f->first[j].value / length;
             f->centers[j].value = (float)f->means[j];
         }
     }

@@ -94,6 +94,9 @@ static ho_function_table *build(double (*formula)(double), const double *values)
     }
     finish_flags(table);
     table->polynomial = find_polynomial(table);
+    /* tanh divides, and its look-up has no flags to scan. On Skylake the look-up is faster. */
+    table->polynomial_wins =
+        table->polynomial == HO_POLYNOMIAL_tanh ? ho_cpu_is_amd() : table->polynomial >= 0;
     ho_fp_leave(saved);
     return table;
 }
@@ -136,7 +139,7 @@ static unsigned look_up(const ho_function_table *table, const uint16_t *x, uint1
 
 /* With fewer lanes, looking up is about as fast or faster. */
 static bool uses_polynomial(const ho_function_table *table) {
-    return table->polynomial >= 0 && ho_cpu()->lanes >= 16;
+    return table->polynomial_wins && ho_cpu()->lanes >= 16;
 }
 
 float ho_table_nanoseconds(const ho_function_table *table) {

@@ -13,6 +13,7 @@ typedef struct {
     uint8_t flags[HO_TABLE_ENTRIES]; /* HO_FP_* */
     unsigned special_flags; /* those of zeros, infinities and NaNs, of which data is often full */
     int polynomial;         /* one that gives the same results and no flags on its domain, or -1 */
+    bool polynomial_wins;   /* on this processor, given 16 lanes */
 } ho_function_table;
 
 /* Each rounds the function's float64 values once, and returns memory for free(), or NULL if there

@@ -44,6 +44,8 @@ void *ho_library_symbol(void *library, const char *name);
 /* On x86-64 alone: whether the processor and the operating system can run each target. */
 bool ho_cpu_has_avx2(void);
 bool ho_cpu_has_avx512(void);
+
+bool ho_cpu_is_amd(void);
 /* Which of AMD's Zen 3 and Zen 4 this is, or 0 for any other processor. */
 int ho_cpu_zen_generation(void);
 /* Whether the processor has a bfloat16 dot product that beats two fused multiply-adds. */

@@ -28,11 +28,16 @@ bool ho_cpu_has_avx512(void) {
                        SAVES_ZMM);
 }
 
+bool ho_cpu_is_amd(void) {
+    unsigned a, b, c, d;
+    return __get_cpuid(0, &a, &b, &c, &d) && b == signature_AMD_ebx;
+}
+
 /* Both are family 0x19, and only the later has AVX-512. */
 int ho_cpu_zen_generation(void) {
     unsigned a, b, c, d;
-    if (!__get_cpuid(0, &a, &b, &c, &d) || b != signature_AMD_ebx ||
-        !__get_cpuid(1, &a, &b, &c, &d) || (a >> 8 & 0xf) + (a >> 20 & 0xff) != 0x19) {
+    if (!ho_cpu_is_amd() || !__get_cpuid(1, &a, &b, &c, &d) ||
+        (a >> 8 & 0xf) + (a >> 20 & 0xff) != 0x19) {
         return 0;
     }
     return __get_cpuid_count(7, 0, &a, &b, &c, &d) && (b & bit_AVX512F) ? 4 : 3;
@@ -42,8 +47,8 @@ int ho_cpu_zen_generation(void) {
 static bool has_amd_bf16(void) {
     enum { AVX512_BF16 = 1 << 5 };
     unsigned a, b, c, d;
-    return ho_cpu_has_avx512() && __get_cpuid(0, &a, &b, &c, &d) && b == signature_AMD_ebx &&
-           __get_cpuid_count(7, 1, &a, &b, &c, &d) && a & AVX512_BF16;
+    return ho_cpu_has_avx512() && ho_cpu_is_amd() && __get_cpuid_count(7, 1, &a, &b, &c, &d) &&
+           a & AVX512_BF16;
 }
 
 /* In a virtual machine CPUID takes microseconds. */
@@ -75,6 +80,8 @@ void ho_fp_leave(ho_fp_state saved) {
 }
 
 #elif defined(__aarch64__)
+
+bool ho_cpu_is_amd(void) { return false; }
 
 int ho_cpu_zen_generation(void) { return 0; }
 

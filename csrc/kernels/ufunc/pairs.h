@@ -18,13 +18,17 @@ HO_INLINE unsigned pair_tail(ho_pair_kernel kernel, int inputs, int outputs, int
     for (int i = 0; i < inputs + outputs; i++) {
         pointers[i] = (char *)&padded[i];
     }
+    const vu ones = vh_set(PAIR_ONE), padding = vu_xor(ones, vu_load_part(&ones, 2 * count));
     for (int i = 0; i < inputs; i++) {
-        padded[i] = vh_set(PAIR_ONE);
-        memcpy(&padded[i], data[i] + 2 * start, (size_t)(2 * count));
+        padded[i] = vu_or(vu_load_part(data[i] + 2 * start, 2 * count), padding);
     }
     const unsigned flags = kernel(pointers, PAIR_STEP);
     for (int i = inputs; i < inputs + outputs; i++) {
-        memcpy(data[i] + output_size * start, &padded[i], (size_t)(output_size * count));
+        if (output_size == 2) {
+            vu_store_part(data[i] + 2 * start, padded[i], 2 * count);
+        } else {
+            memcpy(data[i] + start, &padded[i], (size_t)count);
+        }
     }
     return flags;
 }
