@@ -158,8 +158,7 @@ def test_gpt_oss_loads_without_its_quantization(torch, run):
 
 
 def test_the_nvfp4_of_modelopt(torch, run):
-    """Importing it takes long, so CI does without. `make test WITH=modelopt` runs this."""
-    theirs = pytest.importorskip("modelopt.torch.quantization.qtensor").NVFP4QTensor
+    theirs = peer("modelopt.torch.quantization.qtensor").NVFP4QTensor
     q, scales, overall = theirs.quantize(torch.randn(40, 96, generator=torch.manual_seed(0)), 16)
     stored = {"a.weight": q._quantized_data, "a.weight_scale": scales, "a.weight_scale_2": overall}
     config = {"quantization_config": {"quant_method": "modelopt", "quant_algo": "NVFP4"}}
