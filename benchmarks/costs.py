@@ -154,6 +154,7 @@ if sys.platform == "linux":
             "halfops.var(x, 0)",
             "halfops.logsumexp(x.T, 1)",
             "halfops.argmax(x.T)",
+            "halfops.cross_entropy(y := x.reshape(-1, 1 << 15), np.arange(len(y)), grad=y)",
             "halfops.adam_step(x, grad, exp_avg, exp_avg_sq, step=1)",
         )
     ]

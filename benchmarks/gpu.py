@@ -186,6 +186,26 @@ def blend(size: int, rounding: Literal["nearest", "stochastic"]) -> Case:
     )
 
 
+def norm(name: str, shape: Shape) -> Case:
+    x = random(shape, BF16)
+    parameters = random((2 if name == "layer_norm" else 1, shape[1]), BF16).unbind()
+    ours = functools.partial(getattr(halfops, name), x, *parameters)
+    theirs = functools.partial(getattr(torch, name), x, shape[1:], *parameters)
+    return Case(ours, theirs, 2 * x.nbytes)
+
+
+def cross_entropy(shape: Shape) -> Case:
+    """The loss and the gradient, beside PyTorch's forward and backward."""
+    logits = random(shape, BF16)
+    grad, leaf = torch.empty_like(logits), logits.detach().requires_grad_()
+    targets = torch.arange(shape[0], device=logits.device) % shape[1]
+    return Case(
+        lambda: halfops.cross_entropy(logits, targets, grad=grad, grad_scale=1 / shape[0]),
+        lambda: torch.autograd.grad(torch.nn.functional.cross_entropy(leaf, targets), leaf),
+        2 * logits.nbytes,
+    )
+
+
 def staged(name: str, size: int, count: int) -> Case:
     """From pageable host memory and back."""
     inputs = [random((size,), BF16).cpu() for _ in range(count)]
@@ -229,6 +249,10 @@ def rows(size: int) -> Iterator[tuple[str, Target | None, Callable[[], Case]]]:
                     yield f"{name} {layout} {width} {label}", target, setup
         yield f"sum cols 3 {label}", LEVEL, case(along_axis, "sum", dtype, (size // 3, 3), 0)
     yield "softmax one row bf16", LEVEL, case(long_softmax, size // 4)
+
+    for name in "rms_norm", "layer_norm":
+        yield f"{name} 4096 bf16", LEVEL, case(norm, name, (-(-size // 4096), 4096))
+    yield "cross_entropy 32768 bf16", TWICE, case(cross_entropy, (-(-size // 32768), 32768))
 
     for label, dtype in DTYPES.items():
         yield f"logaddexp {label}", LEVEL, case(elementwise, "logaddexp", dtype, size, 2)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from cliffs import CLIFFS
 from int8_state import INT8_ROWS
+from layers import LAYER_CLIFFS, LAYERS
 from libraries import OURS
 from minor import MINOR
 from narrow import NARROW, NARROW_HEADLINE
@@ -36,12 +37,12 @@ SWEPT = without_targets(
     "Adam, bfloat16 moments, one tensor",
 )
 SUITES = {
-    "main": Suite(MAIN + INT8_ROWS + HEADLINE + NARROW_HEADLINE + QUANTIZATION_HEADLINE),
+    "main": Suite(MAIN + LAYERS + INT8_ROWS + HEADLINE + NARROW_HEADLINE + QUANTIZATION_HEADLINE),
     "narrow": Suite(NARROW),
     "products": Suite(PRODUCTS),
     "quantization": Suite(QUANTIZATION),
     "minor": Suite(MINOR, (1 << 18,)),
-    "cliffs": Suite(CLIFFS),
+    "cliffs": Suite(CLIFFS + LAYER_CLIFFS),
     "small": Suite(SMALL),
     "sizes": Suite(SWEPT, tuple(1 << power for power in range(0, 28, 3))),
     "growth": Suite(

@@ -2,8 +2,7 @@
  * Each thread keeps its last batch in registers between them, so a row of one batch a thread is
  * read once, and a longer one at most twice. Rows that are too few to fill the device are cut into
  * segments, which one launch summarizes and another finishes. */
-#include "pack.cuh"
-#include "partials.cuh"
+#include "cursor.cuh"
 
 /* One array serves every accumulation. */
 HO_DEVICE ho_partial *posted_partials() {
@@ -37,115 +36,14 @@ template <ho_accumulation A> HO_DEVICE ho_partial share(ho_partial partial, cons
     return partial;
 }
 
-/* A thread's way along its row, and the batch that it holds: units of V elements, from position
- * `first`. The members of a team take neighbouring units, and the segments take turns by batch. */
-template <ho_format F, int V> struct Cursor {
-    static constexpr int U = HO_ROW_BATCH, SIZE = ho_format_size(F);
-
-    const ho_row_launch &p;
-    int64_t offsets[HO_ROW_OPERANDS];
-    int64_t first, stride; /* from one of the thread's batches to its next */
-    int apart;             /* from one unit to the next */
-    int valid;             /* The other units are past the row's end. */
-    Pack<V> packs[U];
-
-    /* Holds the thread's first batch, which may be empty. */
-    __device__ __forceinline__ Cursor(const ho_row_launch &launch, const Role &role, int64_t row)
-        : p(launch), apart(role.team * V) {
-        locate(p.axes, p.ndim, row, offsets);
-        stride = (int64_t)U * apart * p.segments;
-        first = role.output < p.rows ? (int64_t)role.segment * U * apart + (int64_t)role.member * V
-                                     : p.length;
-        load();
-    }
-
-    __device__ __forceinline__ char *address(int operand, int64_t at) const {
-        const int64_t step = V > 1 && operand != HO_ROW_MASK ? SIZE : p.steps[operand];
-        return p.data[operand] + offsets[operand] + at * step;
-    }
-
-    /* Goes on to the next batch, or back to the one before. Stays, if there is none. */
-    __device__ __forceinline__ bool move(bool forward) {
-        if (!valid || !(forward ? has_next() : first >= stride)) {
-            return false;
-        }
-        first += forward ? stride : -stride;
-        load();
-        return true;
-    }
-
-    __device__ __forceinline__ bool has_next() const { return first + stride < p.length; }
-
-    /* Calls use(values, position) for each unit that is held, with -inf where masked. */
-    template <class Use> __device__ __forceinline__ void each_unit(Use use) const {
-        HO_UNROLL
-        for (int u = 0; u < U; u++) {
-            if (u < valid) {
-                float values[V];
-                HO_UNROLL
-                for (int v = 0; v < V; v++) {
-                    values[v] = packs[u].get(F, v);
-                }
-                use(values, position(u));
-            }
-        }
-    }
-
-  private:
-    __device__ __forceinline__ int64_t position(int u) const { return first + (int64_t)u * apart; }
-
-    __device__ __forceinline__ void load() {
-        valid = 0;
-        HO_UNROLL
-        for (int u = 0; u < U; u++) {
-            packs[u] = {};
-            if (position(u) < p.length) {
-                packs[u].load(F, address(HO_ROW_X, position(u)));
-                valid++;
-            }
-        }
-        if (p.data[HO_ROW_MASK]) {
-            HO_UNROLL
-            for (int u = 0; u < U; u++) {
-                if (u < valid) {
-                    hide(packs[u], load_mask(address(HO_ROW_MASK, position(u))));
-                }
-            }
-        }
-    }
-
-    /* A byte for each element of a unit. */
-    __device__ __forceinline__ uint64_t load_mask(const char *mask) const {
-        if (V > 1 && p.steps[HO_ROW_MASK] == 1 && (uintptr_t)mask % V == 0) {
-            return V == 8 ? *(const uint64_t *)mask : *(const uint32_t *)mask;
-        }
-        uint64_t shown = 0;
-        HO_ROLLED
-        for (int v = 0; v < V; v++) {
-            shown |= (uint64_t)(uint8_t)mask[v * p.steps[HO_ROW_MASK]] << 8 * v;
-        }
-        return shown;
-    }
-
-    static __device__ __forceinline__ void hide(Pack<V> &pack, uint64_t shown) {
-        constexpr uint32_t HIDDEN = ho_sign_bit(F) | ho_infinity_bits(F),
-                           ALL = ~0u >> (32 - 8 * SIZE);
-        HO_UNROLL
-        for (int v = 0; v < V; v++) {
-            uint32_t &word = pack.words[v * SIZE / 4];
-            const int shift = v * SIZE % 4 * 8;
-            word = shown >> 8 * v & 0xff ? word : (word & ~(ALL << shift)) | HIDDEN << shift;
-        }
-    }
-};
-
 /* The special-function unit loses too much for a float32 result when the argument is large. */
-template <ho_format F> HO_DEVICE float exponential(float x) {
-    return F == HO_F32 ? vf_exp_nonpositive(x) : quick_exp(x);
+template <bool PRECISE> HO_DEVICE float exponential(float x) {
+    return PRECISE ? vf_exp_nonpositive(x) : quick_exp(x);
 }
 
 /* The largest of `maximum` and the batch, passing over NaNs. */
-template <ho_format F, int V> HO_DEVICE float largest(const Cursor<F, V> &cursor, float maximum) {
+template <ho_row_rule RULE, ho_format F, int V>
+HO_DEVICE float largest(const Cursor<RULE, F, V> &cursor, float maximum) {
     cursor.each_unit([&](const float (&values)[V], int64_t) {
         HO_UNROLL
         for (int v = 0; v < V; v++) {
@@ -157,8 +55,10 @@ template <ho_format F, int V> HO_DEVICE float largest(const Cursor<F, V> &cursor
 
 /* Adds the batch's terms about `maximum`, which no element so far exceeds. The earlier terms are
  * rescaled in double, so a row that keeps rising gathers no error from it. */
-template <bool LESS_ONE, ho_format F, int V>
-HO_DEVICE void add_terms(ho_partial &total, const Cursor<F, V> &cursor, float maximum) {
+template <ho_row_rule RULE, ho_format F, int V>
+HO_DEVICE void add_terms(ho_partial &total, const Cursor<RULE, F, V> &cursor, float maximum) {
+    constexpr bool LESS_ONE = ho_row(RULE).less_one,
+                   PRECISE = F == HO_F32 || ho_row(RULE).has_targets;
     if (total.sum != 0 || total.count != 0) {
         total = ho_merge(HO_EXPONENTIALS, total, {0, maximum, 0, 0});
     }
@@ -170,27 +70,27 @@ HO_DEVICE void add_terms(ho_partial &total, const Cursor<F, V> &cursor, float ma
         for (int v = 0; v < V; v++) {
             const float distance = values[v] - maximum;
             ones += LESS_ONE && distance == 0;
-            terms += LESS_ONE && distance == 0 ? 0 : exponential<F>(distance);
+            terms += LESS_ONE && distance == 0 ? 0 : exponential<PRECISE>(distance);
         }
         total.sum += terms;
     });
     total.count += ones;
 }
 
-/* The statistic of the team's segment, for every member. Leaves the cursor at its last batch. */
+/* Each statistic is that of the team's segment, for every member, and leaves the cursor at its last
+ * batch. */
+
 template <ho_row_rule RULE, ho_format F, int V>
-HO_DEVICE ho_partial summarize(Cursor<F, V> &cursor, const Role &role) {
-    constexpr ho_row_info rule = ho_row(RULE);
-    static_assert(rule.statistic == HO_EXPONENTIALS);
-    constexpr bool LESS_ONE = rule.less_one;
+HO_DEVICE ho_partial exponentials(Cursor<RULE, F, V> &cursor, const Role &role) {
+    constexpr bool LESS_ONE = ho_row(RULE).less_one;
     ho_partial total = ho_empty_partial(HO_EXPONENTIALS);
     HO_ROLLED
     for (; cursor.has_next(); cursor.move(true)) {
-        add_terms<LESS_ONE>(total, cursor, largest(cursor, (float)total.center));
+        add_terms(total, cursor, largest(cursor, (float)total.center));
     }
     /* The last batch is taken about the team's maximum, so that the members' sums simply add. */
     const int32_t key = (int32_t)vf_key(HO_PLAIN, largest(cursor, (float)total.center));
-    add_terms<LESS_ONE>(total, cursor, ho_key_value(share<HO_EXTREME>({0, 0, 0, key}, role).key));
+    add_terms(total, cursor, ho_key_value(share<HO_EXTREME>({0, 0, 0, key}, role).key));
     total.sum = share<HO_SUM>(total, role).sum;
     if (LESS_ONE) {
         total.count = (int64_t)share<HO_SUM>({(double)total.count, 0, 0, 0}, role).sum;
@@ -198,48 +98,177 @@ HO_DEVICE ho_partial summarize(Cursor<F, V> &cursor, const Role &role) {
     return total;
 }
 
-/* Writes the batch that is held, and then the thread's others. */
+template <class Real, ho_row_rule RULE, ho_format F, int V>
+HO_DEVICE Real batch_squares(const Cursor<RULE, F, V> &cursor) {
+    Real sum = 0;
+    cursor.each_unit([&](const float (&values)[V], int64_t) {
+        HO_UNROLL
+        for (int v = 0; v < V; v++) {
+            sum = fma((Real)values[v], (Real)values[v], sum);
+        }
+    });
+    return sum;
+}
+
 template <ho_row_rule RULE, ho_format F, int V>
-HO_DEVICE void finish(Cursor<F, V> &cursor, ho_partial row, bool forward) {
-    const float center = (float)row.center;
-    const float factor = vf_row_factor(RULE, ho_row_total(RULE, row.sum, (double)row.count));
+HO_DEVICE ho_partial squares(Cursor<RULE, F, V> &cursor, const Role &role) {
+    double total = 0;
+    HO_ROLLED
+    do {
+        const float sum = batch_squares<float>(cursor);
+        /* Where float32 overflowed or may have underflowed, double cannot. */
+        total +=
+            HO_UNLIKELY(sum < 0x1p-80f || sum == INFINITY) ? batch_squares<double>(cursor) : sum;
+    } while (cursor.move(true));
+    return share<HO_SUM>({total, 0, 0, 0}, role);
+}
+
+/* In double, as kernels/norms.h has it. */
+template <ho_row_rule RULE, ho_format F, int V>
+HO_DEVICE ho_partial moments(Cursor<RULE, F, V> &cursor, const Role &role) {
+    const double origin = F == HO_F32 ? vf_load_as(F, cursor.address(HO_ROW_X, 0)) : 0;
+    double sum = 0, squares = 0;
+    int64_t count = 0;
+    HO_ROLLED
+    do {
+        cursor.each_unit([&](const float (&values)[V], int64_t) {
+            HO_UNROLL
+            for (int v = 0; v < V; v++) {
+                const double distance = values[v] - origin;
+                sum += distance;
+                squares = fma(distance, distance, squares);
+            }
+        });
+        count += (int64_t)cursor.valid * V;
+    } while (cursor.move(true));
+    sum = share<HO_SUM>({sum, 0, 0, 0}, role).sum;
+    squares = share<HO_SUM>({squares, 0, 0, 0}, role).sum;
+    count = cursor.p.segments == 1 ? cursor.p.length
+                                   : (int64_t)share<HO_SUM>({(double)count, 0, 0, 0}, role).sum;
+    return ho_moments_about(origin, sum, squares, count);
+}
+
+template <ho_row_rule RULE, ho_format F, int V>
+HO_DEVICE ho_partial summarize(Cursor<RULE, F, V> &cursor, const Role &role) {
+    constexpr ho_accumulation STATISTIC = ho_row(RULE).statistic;
+    if constexpr (STATISTIC == HO_SQUARE_SUM) {
+        return squares(cursor, role);
+    } else if constexpr (STATISTIC == HO_MOMENTS) {
+        return moments(cursor, role);
+    } else {
+        static_assert(STATISTIC == HO_EXPONENTIALS);
+        return exponentials(cursor, role);
+    }
+}
+
+/* Writes what finish(values, position) makes of the batch that is held, and then of the thread's
+ * others. */
+template <ho_row_rule RULE, ho_format F, int V, class Finish>
+HO_DEVICE void write_row(Cursor<RULE, F, V> &cursor, Finish finish) {
     HO_ROLLED
     do {
         cursor.each_unit([&](float (&values)[V], int64_t at) {
+            finish(values, at);
+            cursor.write(at, values);
+        });
+    } while (cursor.move(cursor.p.passes == HO_FINISH));
+}
+
+template <ho_row_rule RULE, ho_format F, int V>
+HO_DEVICE void normalize(Cursor<RULE, F, V> &cursor, ho_partial row) {
+    const ho_row_scaling scaling = ho_scale_row(RULE, cursor.p.scalars, row);
+    write_row(cursor, [&](float (&values)[V], int64_t at) {
+        float weights[V], biases[V] = {};
+        cursor.read(HO_ROW_WEIGHT, at, 1, weights);
+        if constexpr (RULE != HO_RMS_NORM) {
+            cursor.read(HO_ROW_BIAS, at, -0.0f, biases);
+        }
+        HO_UNROLL
+        for (int v = 0; v < V; v++) {
+            values[v] = vf_row_normalize(RULE, values[v], scaling, weights[v], biases[v]);
+        }
+    });
+}
+
+template <ho_row_rule RULE, bool PRECISE, int V>
+HO_DEVICE void finish_unit(float (&values)[V], float center, float factor) {
+    HO_UNROLL
+    for (int v = 0; v < V; v++) {
+        const float distance = values[v] - center;
+        const float result = vf_row_finish(RULE, distance, exponential<PRECISE>(distance), factor);
+        values[v] = vf_row_unless_masked(RULE, values[v], result);
+    }
+}
+
+/* Unless `counts`, every result is `fill`. */
+template <ho_row_rule RULE, ho_format F, int V>
+HO_DEVICE void finish(Cursor<RULE, F, V> &cursor, float center, float total, bool counts = true,
+                      float fill = 0) {
+    const float factor = vf_row_factor(RULE, total, cursor.p.scalars.grad_scale);
+    const bool precise = F == HO_F32 || cursor.p.formats[HO_ROW_OUT] == HO_F32;
+    write_row(cursor, [&](float (&values)[V], int64_t) {
+        if (!counts) {
             HO_UNROLL
             for (int v = 0; v < V; v++) {
-                const float distance = values[v] - center;
-                const float result =
-                    vf_row_finish(RULE, distance, exponential<F>(distance), factor);
-                values[v] = vf_round_nearest(F, vf_row_unless_masked(RULE, values[v], result));
+                values[v] = fill;
             }
-            char *out = cursor.address(HO_ROW_OUT, at);
-            if constexpr (V == 1) {
-                vf_store_rounded(F, out, values[0]);
-            } else {
-                Pack<V> pack;
-                pack.set(F, values);
-                pack.store(F, out);
-            }
-        });
-    } while (cursor.move(forward));
+        } else if (precise) {
+            finish_unit<RULE, true>(values, center, factor);
+        } else {
+            finish_unit<RULE, false>(values, center, factor);
+        }
+    });
+}
+
+/* The thread that finishes the target's element reads it first, and mends it afterwards. */
+template <ho_row_rule RULE, ho_format F, int V>
+HO_DEVICE void score(Cursor<RULE, F, V> &cursor, const Role &role, float center, float total) {
+    const ho_row_launch &p = cursor.p;
+    const int64_t target = *(const int64_t *)cursor.address(HO_ROW_TARGET, 0);
+    const bool counts = ho_is_class(p.scalars, target);
+    const float fill = ho_without_class(p.scalars, target);
+    const int64_t at = (counts ? target : 0) - p.first;
+    int64_t batch = (at / V >> p.along_bits) / ho_row_batch(RULE);
+    const bool owns = role.output < p.rows && ho_has_loss(p.scalars, target, p.first, p.length) &&
+                      (at / V & (role.team - 1)) == role.member &&
+                      ho_take_digit(&batch, p.segments) == role.segment;
+    const float logit = owns ? vf_load_as(F, cursor.address(HO_ROW_X, at)) : 0;
+    if (p.data[HO_ROW_OUT]) {
+        finish(cursor, center, total, counts, fill);
+    }
+    if (owns) {
+        vf_store(cursor.address(HO_ROW_LOSS, 0),
+                 counts ? vf_target_loss(logit, center, total) : fill);
+    }
+    if (owns && counts && p.data[HO_ROW_OUT]) {
+        vf_store_as(p.formats[HO_ROW_OUT], cursor.address(HO_ROW_OUT, at),
+                    vf_target_gradient(logit, center, total, p.scalars.grad_scale));
+    }
 }
 
 template <ho_row_rule RULE, ho_format F, int V> HO_DEVICE void rows(const ho_row_launch &p) {
     const Role role = find_role(p.along_bits, p.tiles, p.by_columns);
     const int64_t row = ho_min(role.output, p.rows - 1);
-    Cursor<F, V> cursor(p, role, row);
-    const bool summarizes = p.passes & HO_SUMMARIZE;
-    const ho_partial partial = summarizes ? summarize<RULE>(cursor, role) : p.partials[row];
-    if (p.passes & HO_FINISH) {
-        finish<RULE>(cursor, partial, !summarizes);
-    } else if (role.output < p.rows && role.member == 0) {
-        p.partials[row * p.segments + role.segment] = partial;
+    Cursor<RULE, F, V> cursor(p, role, row);
+    const ho_partial partial = p.passes & HO_SUMMARIZE ? summarize(cursor, role) : p.partials[row];
+    if (!(p.passes & HO_FINISH)) {
+        if (role.output < p.rows && role.member == 0) {
+            p.partials[row * p.segments + role.segment] = partial;
+        }
+    } else if constexpr (ho_is_norm(RULE)) {
+        normalize(cursor, partial);
+    } else {
+        const float total = ho_row_total(RULE, partial.sum, (double)partial.count);
+        if constexpr (ho_row(RULE).has_targets) {
+            score(cursor, role, (float)partial.center, total);
+        } else {
+            finish(cursor, (float)partial.center, total);
+        }
     }
 }
 
 #define ROW_KERNEL(name, RULE, F, VECTORS)                                                         \
-    HO_KERNEL(ho_##name, ho_row_launch, 3) {                                                       \
+    HO_KERNEL(ho_##name, ho_row_launch, ho_row_batch(RULE) > 4 ? 2 : 3) {                          \
         rows<RULE, F, (VECTORS) ? HO_VECTOR_BYTES / ho_format_size(F) : 1>(p);                     \
     }
 HO_ROW_KERNELS(ROW_KERNEL)

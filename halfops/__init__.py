@@ -21,7 +21,7 @@ from halfops._order_statistics import histogram, quantile
 from halfops._products import matmul
 from halfops._quantize import Quantized, dequantize, quantize
 from halfops._reductions import argmax, argmin, logsumexp, max, mean, min, norm, std, sum, var
-from halfops._rows import log_softmax, softmax
+from halfops._rows import cross_entropy, layer_norm, log_softmax, rms_norm, softmax
 from halfops._runtime import get_num_threads, set_num_threads, show_config
 from halfops._steps import adagrad_step, adam_step
 from halfops._tabulate import tabulate
@@ -37,6 +37,7 @@ __all__ = [
     "asarray",
     "bfloat16",
     "cast",
+    "cross_entropy",
     "cuda",
     "dequantize",
     "float4_e2m1fn",
@@ -52,6 +53,7 @@ __all__ = [
     "isfinite",
     "isinf",
     "isnan",
+    "layer_norm",
     "log_softmax",
     "logaddexp",
     "logaddexp2",
@@ -63,6 +65,7 @@ __all__ = [
     "norm",
     "quantile",
     "quantize",
+    "rms_norm",
     "set_num_threads",
     "show_config",
     "softmax",

@@ -1,6 +1,7 @@
 """Checks of scalar arguments."""
 
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -27,6 +28,25 @@ def nonnegative(name: str, value: Any) -> float:
     number = real(name, value)
     if not 0 <= number <= _LARGEST_FLOAT32:
         raise ValueError(f"{name} is {value!r}; it must be at least 0, and finite in float32")
+    return number
+
+
+def float32(name: str, value: Any) -> float:
+    """Return a number of either sign, which the kernels will hold in float32."""
+    number = real(name, value)
+    if abs(number) > _LARGEST_FLOAT32:
+        raise ValueError(f"{name} is {value!r}; it must be finite in float32")
+    return number
+
+
+def int64(name: str, value: Any) -> int:
+    """Return an integer that the kernels will hold in 64 bits."""
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} is {value!r}; it must be an int") from None
+    if not -(2**63) <= number < 2**63:
+        raise ValueError(f"{name} is {value!r}; it must fit in int64")
     return number
 
 

@@ -124,7 +124,26 @@ def dequantize(fields: tuple[Any, ...], dtype: object, out: object, device: obje
 # Row functions
 def matmul(a: object, b: object, dtype: object, out: object, /) -> Any: ...
 def rows(
-    rule: str, x: object, axis: object, where: object, out: object, device: object, /
+    rule: str,
+    x: object,
+    axis: object,
+    where: object,
+    weight: object,
+    bias: object,
+    eps: float,
+    dtype: object,
+    out: object,
+    device: object,
+    /,
+) -> Any: ...
+def cross_entropy(
+    logits: object,
+    targets: object,
+    grad: object,
+    ignore_index: int,
+    grad_scale: float,
+    device: object,
+    /,
 ) -> Any: ...
 
 # Optimizer steps

@@ -73,6 +73,10 @@ HO_INLINE void ho_stream_ahead(const void *at, int64_t bytes) {
 }
 #endif
 
+/* Hand several arguments, in parentheses, through a table's `with`. */
+#define HO_UNPACK(...) __VA_ARGS__
+#define HO_APPLY(macro, ...) macro(__VA_ARGS__)
+
 #define HO_COUNT_OF(array) (sizeof(array) / sizeof((array)[0]))
 
 /* The GPU needs an element's natural alignment, and would copy byte by byte if not told so. */

@@ -27,10 +27,6 @@ HO_CONSTEXPR int ho_pack_length(const ho_format *formats, int count) {
 /* The lists below name every kernel that is made from a template: X(name, traits...). The host
  * finds a kernel by its family and its traits. */
 
-/* Hand several arguments, in parentheses, through a table's `with`. */
-#define HO_UNPACK(...) __VA_ARGS__
-#define HO_APPLY(macro, ...) macro(__VA_ARGS__)
-
 typedef enum { HO_BY_ROWS, HO_BY_COLUMNS, HO_SHORT_ROWS, HO_SEGMENTS } ho_reduce_layout;
 
 /* X(name, layout, accumulation, format). */
@@ -46,7 +42,8 @@ typedef enum { HO_BY_ROWS, HO_BY_COLUMNS, HO_SHORT_ROWS, HO_SEGMENTS } ho_reduce
     HO_REDUCTION(X, SQUARE_SUM)                                                                    \
     HO_REDUCTION(X, VARIANCE)                                                                      \
     HO_REDUCTION(X, LOGSUMEXP)                                                                     \
-    HO_REDUCTION(X, EXTREME) HO_REDUCTION(X, ARG_EXTREME) HO_MERGE_KERNEL(X, EXPONENTIALS)
+    HO_REDUCTION(X, EXTREME)                                                                       \
+    HO_REDUCTION(X, ARG_EXTREME) HO_MERGE_KERNEL(X, MOMENTS) HO_MERGE_KERNEL(X, EXPONENTIALS)
 
 /* A thread loads a batch of units before it uses any. A unit is a vector along a row, one element,
  * or HO_COLUMN_WIDTH neighbouring outputs' elements. */
@@ -87,23 +84,27 @@ typedef struct {
 #define HO_ROW_FORMAT(with, F, ...) HO_APPLY(HO_ROW_LAYOUTS, HO_UNPACK with, F)
 #define HO_ROW_FUNCTION(X, RULE, name, ...) HO_WIDE_FORMATS(HO_ROW_FORMAT, (X, RULE, name))
 #define HO_ROW_KERNELS(X) HO_ROW_RULES(HO_ROW_FUNCTION, X)
-enum { HO_ROW_BATCH = 4 };
+/* The units that a thread holds in registers. A vocabulary is long, and what is not held is read
+ * twice. */
+HO_CONSTEXPR int ho_row_batch(ho_row_rule rule) { return ho_row(rule).has_targets ? 8 : 4; }
 
 typedef HO_AXIS(HO_ROW_OPERANDS) ho_row_axis;
 
 /* Blocks, teams and segments are as for a reduction. */
 typedef struct {
-    char *data[HO_ROW_OPERANDS]; /* The mask may be NULL. */
-    int64_t steps[HO_ROW_OPERANDS];
-    int64_t rows, length;
+    char *data[HO_ROW_OPERANDS]; /* NULL for those that are absent */
+    ho_format formats[HO_ROW_OPERANDS];
+    int64_t steps[HO_ROW_OPERANDS]; /* along the innermost axis of a row */
+    ho_row_scalars scalars;
+    int64_t rows, first, length; /* A row here may be a piece of a longer one. */
     ho_row_passes passes;
     /* HO_SUMMARIZE alone writes [rows][segments] of them, and HO_FINISH alone reads [rows]. */
     ho_partial *partials;
     unsigned tiles, segments;
     int along_bits;
     bool by_columns;
-    int ndim;
-    ho_row_axis axes[HO_MAX_DIMS]; /* of the rows' starts */
+    int ndim, along;                   /* Only a norm without vectors may be along several axes. */
+    ho_row_axis axes[HO_MAX_DIMS + 1]; /* of the rows' starts, and then of a row */
 } ho_row_launch;
 
 /* Elementwise work. A thread takes a few packs of consecutive elements, or as many single ones. */

@@ -12,7 +12,8 @@ typedef enum {
     HO_SQUARE_SUM,
     HO_VARIANCE,
     HO_LOGSUMEXP,
-    HO_EXPONENTIALS, /* for the row functions alone */
+    HO_MOMENTS, /* This and the next are for the row functions alone. */
+    HO_EXPONENTIALS,
     HO_EXTREME,
     HO_ARG_EXTREME
 } ho_accumulation;
@@ -30,9 +31,11 @@ typedef struct {
 } ho_reduction;
 
 typedef struct {
-    double sum;    /* of values, squares, squared deviations from `center`, or exp(x - center) */
-    double center; /* the mean for HO_VARIANCE, and otherwise the maximum */
-    /* Of elements for HO_VARIANCE; of terms of 1 that the sum leaves out for HO_EXPONENTIALS; the
+    double sum; /* of values, squares, squared deviations from `center`, or exp(x - center) */
+    /* The mean for HO_VARIANCE. For HO_MOMENTS, which is otherwise the same, the sum of the
+     * elements: merging keeps that exact, as it cannot keep a mean. For the rest, the maximum. */
+    double center;
+    /* Of elements for those two; of terms of 1 that the sum leaves out for HO_EXPONENTIALS; the
      * index for HO_ARG_EXTREME. */
     int64_t count;
     int32_t key; /* of the extreme */
@@ -44,7 +47,7 @@ HO_INLINE bool ho_uses_center(ho_accumulation a) {
     return a >= HO_VARIANCE && a <= HO_EXPONENTIALS;
 }
 HO_INLINE bool ho_uses_count(ho_accumulation a) {
-    return a == HO_VARIANCE || a == HO_EXPONENTIALS || a == HO_ARG_EXTREME;
+    return a == HO_VARIANCE || a == HO_MOMENTS || a == HO_EXPONENTIALS || a == HO_ARG_EXTREME;
 }
 
 /* Keys are signed integers in the order of the floats: -inf at INT32_MIN, -0 below +0, and every
@@ -100,6 +103,27 @@ HO_INLINE ho_partial ho_merge_variance(ho_partial a, ho_partial b) {
     return a;
 }
 
+/* From the sums of the elements' distances from `origin`, and of their squares. The difference of
+ * products is Kahan's, which loses nothing where it cancels. */
+HO_INLINE ho_partial ho_moments_about(double origin, double sum, double squares, int64_t count) {
+    const double n = (double)count, product = sum * sum;
+    const double spread = (fma(n, squares, -product) - fma(sum, sum, -product)) / n;
+    const ho_partial partial = {spread < 0 ? 0 : spread, fma(n, origin, sum), count, 0};
+    return partial;
+}
+
+HO_INLINE ho_partial ho_merge_moments(ho_partial a, ho_partial b) {
+    if (a.count == 0 || b.count == 0) {
+        return a.count == 0 ? b : a;
+    }
+    const double total = a.center + b.center;
+    a.center /= (double)a.count;
+    b.center /= (double)b.count;
+    a = ho_merge_variance(a, b);
+    a.center = total;
+    return a;
+}
+
 HO_INLINE ho_partial ho_merge_logsumexp(ho_partial a, ho_partial b) {
     const bool a_leads = a.center > b.center || a.center != a.center;
     ho_partial high = a_leads ? a : b;
@@ -128,6 +152,7 @@ HO_INLINE ho_partial ho_merge_exponentials(ho_partial a, ho_partial b) {
 HO_INLINE ho_partial ho_merge(ho_accumulation accumulation, ho_partial a, ho_partial b) {
     switch (accumulation) {
     case HO_VARIANCE: return ho_merge_variance(a, b);
+    case HO_MOMENTS: return ho_merge_moments(a, b);
     case HO_LOGSUMEXP: return ho_merge_logsumexp(a, b);
     case HO_EXPONENTIALS: return ho_merge_exponentials(a, b);
     case HO_EXTREME: a.key = a.key > b.key ? a.key : b.key; return a;

@@ -180,6 +180,7 @@ HO_INLINE ho_partial partial_of(ho_accumulation accumulation, const folds *f, in
     case HO_ARG_EXTREME:
         return (ho_partial){.count = first_index + f->first[j].integer,
                             .key = f->centers[j].integer};
+    case HO_MOMENTS:
     case HO_EXPONENTIALS: break;
     }
     HO_UNREACHABLE();
@@ -239,6 +240,7 @@ void ho_summarize(ho_reduction how, const ho_panel *panel, int64_t first_index, 
             merge_all(HO_ARG_EXTREME, &f, first_index, fresh, partials);
         }
         break;
+    case HO_MOMENTS:
     case HO_EXPONENTIALS: HO_UNREACHABLE();
     }
 }

@@ -9,17 +9,25 @@ static ho_gpu_kernel describe(ho_gpu_call *call, const ho_row_plan *plan, ho_row
     p->by_columns = plan->by_columns;
     p->ndim = plan->dims.ndim;
     ho_write_axes(p->axes, &plan->dims, HO_ROW_OPERANDS, ~0u, false);
-    bool vectors = true;
+    p->along = plan->along_dims.ndim;
+    ho_write_axes(p->axes + p->ndim, &plan->along_dims, HO_ROW_OPERANDS, ~0u, false);
+    p->scalars = plan->scalars;
+    p->first = plan->first;
+    const ho_format format = plan->starts[HO_ROW_X].format;
+    const int unit = HO_VECTOR_BYTES / ho_format_size(format);
+    bool vectors = p->along == 1;
     for (int k = 0; k < HO_ROW_OPERANDS; k++) {
         p->data[k] = plan->starts[k].data;
-        p->steps[k] = plan->steps[k];
-        vectors &= k == HO_ROW_MASK ||
-                   ho_has_aligned_runs(&plan->along[k], &plan->starts[k], HO_VECTOR_BYTES);
+        p->formats[k] = plan->starts[k].format;
+        p->steps[k] = plan->along[k].strides[p->along - 1];
+        const int64_t bytes =
+            ho_min((int64_t)unit * ho_format_size(p->formats[k]), HO_VECTOR_BYTES);
+        vectors &= k == HO_ROW_MASK || !ho_has_operand(plan, k) || ho_is_one_a_row(plan, k) ||
+                   ho_has_aligned_runs(&plan->along[k], &plan->starts[k], bytes);
     }
-    const ho_format format = plan->starts[HO_ROW_X].format;
     const ho_gpu_kernel kernel = ho_gpu_load(
         call, ho_find_kernel((ho_kernel_key){HO_ROW_KERNEL, {plan->rule, format, vectors}}));
-    const int batch = HO_ROW_BATCH * (vectors ? HO_VECTOR_BYTES / ho_format_size(format) : 1);
+    const int batch = ho_row_batch(plan->rule) * (vectors ? unit : 1);
     const int64_t batches = ho_ceil_div(p->length, batch);
     /* With one batch for each thread, a row stays in registers. */
     p->along_bits = p->by_columns ? ho_choose_team(true, p->rows, batches, kernel.capacity)
@@ -35,6 +43,8 @@ static ho_gpu_kernel describe(ho_gpu_call *call, const ho_row_plan *plan, ho_row
 static void launch(ho_gpu_call *call, void *stream, ho_gpu_kernel kernel, ho_row_launch *p,
                    ho_row_passes passes, ho_partial *partials) {
     p->passes = passes;
+    /* A loss alone takes one thread. */
+    p->segments = passes == HO_FINISH && !p->data[HO_ROW_OUT] ? 1 : p->segments;
     p->partials = partials;
     ho_gpu_launch(call, kernel, (int64_t)p->tiles * p->segments, stream, p, sizeof *p);
 }

@@ -14,6 +14,7 @@
 #include "kernels/weighted_sum.h"
 #include "kernels/product_strips.h"
 #include "kernels/products.h"
+#include "kernels/norms.h"
 #include "kernels/rows.h"
 #include "kernels/state_blocks.h"
 #include "kernels/step.h"
@@ -24,6 +25,7 @@ const ho_kernels HO_TARGET_TABLE = {
     .lanes = HO_LANES,
     .gather = gather,
     .scatter = scatter,
+    .transpose = transpose,
 #if defined(HO_STREAMING_STORES)
     .stream = stream,
 #endif

@@ -80,8 +80,12 @@ typedef void (*ho_fold_kernel)(const ho_panel *panel, const ho_word *centers, co
  * is one, of HO_STRIP_WIDTH interleaved rows. The output may be the input. */
 enum { HO_STRIP_WIDTH = 32 };
 typedef struct {
+    const char *data; /* NULL if it is absent */
+    int64_t stride;
+} ho_strip_operand;
+typedef struct {
     const char *x;
-    char *out;
+    char *out;                    /* NULL if no element is to be finished */
     int64_t x_stride, out_stride; /* in bytes, from one strip to the next */
     int64_t steps;
     int count;
@@ -92,7 +96,20 @@ typedef struct {
     ho_partial *partials;
     /* With both passes, room for a float for each element; or NULL, to compute the terms twice. */
     float *kept;
+
+    /* The rest is for the rules that ho_always_joins. */
+    ho_row_scalars scalars;
+    int64_t first, length; /* which elements of its row a strip has, before its padding */
+    ho_strip_operand weight, bias;
+    const int64_t *targets;
+    float *losses; /* HO_FINISH writes those that ho_has_loss. */
 } ho_strips;
+
+/* Interleaved rows are summed in another order. These rules promise that a row's bits do not depend
+ * on whether it has neighbours. */
+HO_INLINE bool ho_always_joins(ho_row_rule rule) {
+    return ho_is_norm(rule) || ho_row(rule).has_targets;
+}
 
 #if defined(HO_LANES)
 /* Before a loop over vectors that should stay in registers. So many scalars would not fit anyway.

@@ -57,6 +57,52 @@ static void scatter(void *to, int64_t stride, const void *from, int64_t count, i
     }
 }
 
+HO_INLINE void transpose_square(char *to, int64_t to_stride, const char *from, int64_t from_stride,
+                                int size) {
+    vu square[HO_LANES];
+    HO_UNROLL
+    for (int i = 0; i < HO_LANES; i++) {
+        square[i] =
+            size == 2 ? vu_load_high(from + i * from_stride) : vu_load(from + i * from_stride);
+    }
+    vu_transpose(square);
+    HO_UNROLL
+    for (int j = 0; j < HO_LANES; j++) {
+        if (size == 2) {
+            vu_store_high(to + j * to_stride, square[j]);
+        } else {
+            vu_store(to + j * to_stride, square[j]);
+        }
+    }
+}
+
+/* The longer side is gone along once. No hardware prefetcher follows its many lines. */
+static void transpose(char *to, int64_t to_stride, const char *from, int64_t from_stride,
+                      int64_t lines, int64_t count, int size) {
+    const bool tall = lines > count;
+    const int64_t longer = tall ? lines : count, shorter = tall ? count : lines;
+    const char *far = tall ? from : to;
+    const int64_t far_stride = tall ? from_stride : to_stride;
+    for (int64_t outer = 0; outer < longer; outer += HO_LANES) {
+        for (int64_t ahead = outer + 32; ahead < ho_min(outer + 32 + HO_LANES, longer); ahead++) {
+            HO_PREFETCH(far, ahead * far_stride + shorter * size / 2);
+            HO_PREFETCH(far, ahead * far_stride + shorter * size - 1);
+        }
+        for (int64_t inner = 0; inner < shorter; inner += HO_LANES) {
+            /* The last squares overlap their neighbours. */
+            const int64_t a = ho_min(outer, longer - HO_LANES),
+                          b = ho_min(inner, shorter - HO_LANES);
+            const int64_t i = tall ? a : b, j = tall ? b : a;
+            char *corner = to + j * to_stride + i * size;
+            if (size == 2) {
+                transpose_square(corner, to_stride, from + i * from_stride + j * 2, from_stride, 2);
+            } else {
+                transpose_square(corner, to_stride, from + i * from_stride + j * 4, from_stride, 4);
+            }
+        }
+    }
+}
+
 #if defined(HO_STREAMING_STORES)
 static void stream(void *to, const void *from, int64_t bytes, bool last) {
     int64_t i = ho_min(bytes, ho_bytes_to_line(to));

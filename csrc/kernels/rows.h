@@ -1,5 +1,5 @@
-/* The row functions, on strips. Each pass goes over all the strips before the next begins, so that
- * a short row need not wait for its own statistic. */
+/* The row functions of exponentials, on strips. Each pass goes over all the strips before the next
+ * begins, so that a short row need not wait for its own statistic. */
 #ifndef HALFOPS_KERNELS_ROWS_H
 #define HALFOPS_KERNELS_ROWS_H
 
@@ -37,6 +37,12 @@ HO_INLINE void strip_store(ho_format format, bool finite, char *step, const vf x
         } else {
             vf_store_as(format, step + (int64_t)v * HO_LANES * ho_format_size(format), x[v]);
         }
+    }
+}
+
+HO_INLINE void strip_fill(ho_format format, char *to, int64_t steps, float value) {
+    for (int64_t i = 0; i < steps * HO_STRIP_WIDTH; i += HO_LANES) {
+        vf_store_as(format, to + i * ho_format_size(format), vf_set(value));
     }
 }
 
@@ -114,7 +120,8 @@ HO_INLINE void strip_flush(double *totals, bool joined, int s, vf lanes[STRIP_VE
 HO_INLINE void strip_sums(ho_format format, ho_row_rule rule, ho_strips strips, int s,
                           strip_rows *rows) {
     const int64_t step_bytes = (int64_t)HO_STRIP_WIDTH * ho_format_size(format);
-    const char *x = strips.x + s * strips.x_stride, *out = strips.out + s * strips.out_stride;
+    const char *x = strips.x + s * strips.x_stride;
+    const char *out = strips.out ? strips.out + s * strips.out_stride : x;
     vf maxima[STRIP_VECTORS];
     strip_spread(rows->maxima, strips.joined, s, maxima);
     for (int64_t start = 0; start < strips.steps; start += STRIP_RUN) {
@@ -151,7 +158,7 @@ HO_INLINE void strip_sums(ho_format format, ho_row_rule rule, ho_strips strips, 
 }
 
 /* Returns whether the factors of the first `count` rows are all finite. */
-HO_INLINE bool strip_factors(ho_row_rule rule, int count, strip_rows *rows) {
+HO_INLINE bool strip_factors(ho_row_rule rule, int count, float grad_scale, strip_rows *rows) {
     const int padded = (int)ho_round_up(count, HO_LANES);
     uint32_t unusual = 0;
     for (int i = 0; i < padded; i += HO_LANES) {
@@ -165,7 +172,7 @@ HO_INLINE bool strip_factors(ho_row_rule rule, int count, strip_rows *rows) {
         const vf sum = vf_load(rows->factors + i);
         /* The sum of a row that is all -inf lacks its 1. */
         unusual |= vm_bits(vm_or(vf_isnan(sum), vf_lt(sum, vf_set(ho_row(rule).less_one ? 0 : 1))));
-        vf_store(rows->factors + i, vf_row_factor(rule, sum));
+        vf_store(rows->factors + i, vf_row_factor(rule, sum, vf_set(grad_scale)));
     }
     return !unusual;
 }
@@ -196,7 +203,6 @@ HO_INLINE void strip_write(ho_format format, ho_row_rule rule, bool finite, ho_s
 
 HO_INLINE void strip_summarize(ho_format format, ho_row_rule rule, ho_strips strips,
                                strip_rows *rows) {
-    rows->sums[0] = rows->ones[0] = 0;
     for (int s = 0; s < strips.count; s++) {
         strip_maxima(format, strips, s, rows->maxima);
     }
@@ -205,10 +211,67 @@ HO_INLINE void strip_summarize(ho_format format, ho_row_rule rule, ho_strips str
     }
 }
 
-HO_INLINE void row_strips(ho_format format, ho_row_rule rule, ho_strips strips) {
+/* Where the target of strip s is among its elements, or -1. */
+HO_INLINE int64_t strip_target(const ho_strips *strips, int s) {
+    const int64_t target = strips->targets[s];
+    return ho_is_class(strips->scalars, target) &&
+                   ho_has_loss(strips->scalars, target, strips->first, strips->length)
+               ? target - strips->first
+               : -1;
+}
+
+/* Writes the losses, and returns each target's gradient. The logits must still be there. */
+static void strip_losses(ho_format format, const ho_strips *strips, const strip_rows *rows,
+                         float gradients[HO_STRIP_WIDTH]) {
+    float logits[HO_STRIP_WIDTH] = {0}, centers[HO_STRIP_WIDTH] = {0}, totals[HO_STRIP_WIDTH] = {0},
+          losses[HO_STRIP_WIDTH];
+    for (int s = 0; s < strips->count; s++) {
+        const int64_t at = strip_target(strips, s);
+        if (at >= 0) {
+            logits[s] = ho_load_as_f32(format, strips->x + s * strips->x_stride +
+                                                   at * ho_format_size(format));
+            centers[s] = rows->maxima[s];
+            totals[s] = ho_row_total(HO_CROSS_ENTROPY, rows->sums[s], rows->ones[s]);
+        }
+    }
+    for (int s = 0; s < strips->count; s += HO_LANES) {
+        const vf x = vf_load(logits + s), center = vf_load(centers + s),
+                 total = vf_load(totals + s);
+        vf_store(losses + s, vf_target_loss(x, center, total));
+        vf_store(gradients + s,
+                 vf_target_gradient(x, center, total, vf_set(strips->scalars.grad_scale)));
+    }
+    for (int s = 0; s < strips->count; s++) {
+        strips->losses[s] = ho_is_class(strips->scalars, strips->targets[s])
+                                ? losses[s]
+                                : ho_without_class(strips->scalars, strips->targets[s]);
+    }
+}
+
+static void strip_mend_gradients(ho_format format, const ho_strips *strips,
+                                 const float gradients[HO_STRIP_WIDTH]) {
+    for (int s = 0; s < strips->count; s++) {
+        char *out = strips->out + s * strips->out_stride;
+        const int64_t at = strip_target(strips, s);
+        if (at >= 0) {
+            ho_store_f64_as(format, out + at * ho_format_size(format), gradients[s]);
+        } else if (!ho_is_class(strips->scalars, strips->targets[s])) {
+            strip_fill(format, out, strips->steps,
+                       ho_without_class(strips->scalars, strips->targets[s]));
+        }
+    }
+}
+
+HO_INLINE void row_strips(ho_format format, ho_row_rule rule, const ho_strips *given) {
+    ho_strips strips = *given;
+    strips.joined |= ho_always_joins(rule);
     const int count = strips.joined ? strips.count : HO_STRIP_WIDTH;
     strip_rows rows;
-    if (strips.passes & HO_SUMMARIZE) {
+    rows.sums[0] = rows.ones[0] = rows.maxima[0] = 0;
+    /* A long row comes alone, and is not read if it is ignored. */
+    const bool skips = ho_row(rule).has_targets && strips.passes == HO_BOTH_PASSES && count == 1 &&
+                       !ho_is_class(strips.scalars, strips.targets[0]);
+    if (strips.passes & HO_SUMMARIZE && !skips) {
         strip_summarize(format, rule, strips, &rows);
     }
     for (int j = 0; strips.passes == HO_FINISH && j < count; j++) {
@@ -223,22 +286,31 @@ HO_INLINE void row_strips(ho_format format, ho_row_rule rule, ho_strips strips) 
         }
         return;
     }
-    const bool finite = strip_factors(rule, count, &rows);
-    for (int s = 0; s < strips.count; s++) {
+    float gradients[HO_STRIP_WIDTH];
+    if (ho_row(rule).has_targets) {
+        strip_losses(format, given, &rows, gradients);
+    }
+    if (!strips.out) {
+        return;
+    }
+    const bool finite = !skips && strip_factors(rule, count, strips.scalars.grad_scale, &rows);
+    for (int s = 0; !skips && s < strips.count; s++) {
         if (finite && (!ho_row(rule).needs_terms || strips.kept)) {
             strip_write(format, rule, true, strips, s, &rows);
         } else {
             strip_write(format, rule, false, strips, s, &rows);
         }
     }
+    if (ho_row(rule).has_targets) {
+        strip_mend_gradients(format, given, gradients);
+    }
 }
 
-#define ROW_KERNEL(RULE, F, ...)                                                                   \
-    static void rows_##RULE##_##F(const ho_strips *strips) {                                       \
-        row_strips(HO_##F, HO_##RULE, *strips);                                                    \
-    }
-#define ROW_KERNELS(with, RULE, ...) HO_WIDE_FORMATS(ROW_KERNEL, RULE)
-HO_ROW_RULES(ROW_KERNELS, )
+#define ROW_KERNEL_OF(run, RULE, F)                                                                \
+    static void rows_##RULE##_##F(const ho_strips *strips) { run(HO_##F, HO_##RULE, strips); }
+#define ROW_KERNEL(with, F, ...) HO_APPLY(ROW_KERNEL_OF, HO_UNPACK with, F)
+#define ROW_KERNELS(run, RULE, ...) HO_WIDE_FORMATS(ROW_KERNEL, (run, RULE))
+HO_EXPONENTIAL_RULES(ROW_KERNELS, row_strips)
 #define ROW_TABLE_ROW(with, RULE, ...) HO_BY_WIDE_FORMAT(rows_##RULE),
 
 #endif

@@ -21,6 +21,10 @@ typedef struct {
     /* Copies of `count` elements of `size` bytes, to and from contiguous memory. No overlap. */
     void (*gather)(void *to, const void *from, int64_t stride, int64_t count, int size);
     void (*scatter)(void *to, int64_t stride, const void *from, int64_t count, int size);
+    /* Element j of line i goes to element i of line j. The size is 2 or 4, strides are those of the
+     * lines, and neither side is under 16. */
+    void (*transpose)(char *to, int64_t to_stride, const char *from, int64_t from_stride,
+                      int64_t lines, int64_t count, int size);
     /* A copy that does not fetch the whole lines of `to` into the cache, and is complete only after
      * the thread's `last` one. NULL if the target has none. */
     void (*stream)(void *to, const void *from, int64_t bytes, bool last);

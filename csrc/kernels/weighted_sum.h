@@ -1,27 +1,14 @@
-/* The weighted sum of a few arrays. The lane vocabulary has no float64, so the sums are the
- * compiler's own vectors, two to a vf. */
+/* The weighted sum of a few arrays, in double. */
 #ifndef HALFOPS_KERNELS_WEIGHTED_SUM_H
 #define HALFOPS_KERNELS_WEIGHTED_SUM_H
 
 #include "core/cast.h"
 #include "kernels/block.h"
+#include "kernels/doubles.h"
 #include "kernels/ufunc/pair_arithmetic.h"
 
-enum { SUM_LANES = (HO_LANES + 1) / 2, SUM_HALVES = HO_LANES / SUM_LANES, SUM_VECTORS = 4 };
-typedef double sum_doubles __attribute__((vector_size(8 * SUM_LANES)));
+enum { SUM_VECTORS = 4 };
 typedef uint64_t sum_words __attribute__((vector_size(8 * SUM_LANES)));
-
-/* GCC converts well only between a whole vf and both halves. */
-typedef float sum_floats __attribute__((vector_size(4 * HO_LANES)));
-typedef double sum_both __attribute__((vector_size(8 * HO_LANES)));
-typedef union {
-    vf lanes;
-    sum_floats floats;
-} sum_narrow;
-typedef union {
-    sum_both both;
-    sum_doubles halves[SUM_HALVES];
-} sum_wide;
 
 /* The sums of a step's elements. If every array is bfloat16, they are `paired`: a vector has the
  * even elements, and the next the odd ones. */

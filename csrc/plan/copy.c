@@ -100,25 +100,35 @@ HO_INLINE bool is_in_one_run(const ho_array *array, int64_t start, int64_t count
     return array->ndim == 1 || start % run + count <= run;
 }
 
-/* Copies a tile whose lines are contiguous and evenly spaced in the array, or returns false. */
+enum { LEAST_TRANSPOSED = 16 };
+
+/* Copies a tile that is evenly spaced in the array, and contiguous there along its lines or across
+ * them; or returns false. */
 HO_INLINE bool copy_even_lines(bool to_buffer, ho_tile tile, const ho_array *starts,
                                const ho_array *along) {
     const ho_box box = tile.box;
     const int64_t size = ho_format_size(starts->format);
     const int64_t across = starts->strides[starts->ndim - 1],
                   step = along->strides[along->ndim - 1];
-    if (starts->swapped ||
-        ((tile.by_columns ? across : step) != size &&
-         (tile.by_columns ? box.count : box.length) > 1) ||
-        !is_in_one_run(starts, box.row, box.count) ||
+    const int64_t stride = tile.by_columns ? step : across,
+                  within = tile.by_columns ? across : step;
+    const int64_t lines = ho_tile_lines(tile), count = tile.by_columns ? box.count : box.length;
+    const bool plain = within == size || count == 1;
+    const bool turned =
+        stride == size && (size == 2 || size == 4) && ho_min(lines, count) >= LEAST_TRANSPOSED;
+    if (starts->swapped || !(plain || turned) || !is_in_one_run(starts, box.row, box.count) ||
         !is_in_one_run(along, box.element, box.length)) {
         return false;
     }
-    const int64_t stride = tile.by_columns ? step : across;
-    const int64_t bytes = (tile.by_columns ? box.count : box.length) * size;
+    const int64_t bytes = count * size, pitch = tile.pitch * size;
     char *const first = starts->data + ho_offset(starts, box.row) + ho_offset(along, box.element);
-    for (int64_t i = 0; i < ho_tile_lines(tile); i++) {
-        char *in_array = first + i * stride, *in_buffer = tile.buffer + i * tile.pitch * size;
+    if (!plain && to_buffer) {
+        ho_cpu()->transpose(tile.buffer, pitch, first, within, count, lines, (int)size);
+    } else if (!plain) {
+        ho_cpu()->transpose(first, within, tile.buffer, pitch, lines, count, (int)size);
+    }
+    for (int64_t i = 0; plain && i < lines; i++) {
+        char *in_array = first + i * stride, *in_buffer = tile.buffer + i * pitch;
         /* No hardware prefetcher follows a column from page to page. */
         HO_PREFETCH(in_array, 16 * stride + bytes / 2);
         HO_PREFETCH(in_array, 16 * stride + bytes - 1);
@@ -149,4 +159,70 @@ void ho_load_tile(const ho_tile *tile, const ho_array *starts, const ho_array *a
 
 void ho_store_tile(const ho_tile *tile, const ho_array *starts, const ho_array *along) {
     copy_tile(false, tile, starts, along);
+}
+
+static void convert(bool to_buffer, ho_format format, char *buffer, ho_format other, char *elements,
+                    int64_t count) {
+    if (to_buffer) {
+        ho_convert(format, buffer, other, elements, count);
+    } else {
+        ho_convert(other, elements, format, buffer, count);
+    }
+}
+
+/* Lines that are dense in the array are converted where they lie, and others a part at a time. */
+static void convert_tile(bool to_buffer, ho_format format, const ho_tile *tile,
+                         const ho_array *starts, const ho_array *along) {
+    enum { PART = 2048, PART_LINES = 32 };
+    const int64_t size = ho_format_size(format), own_size = ho_format_size(starts->format);
+    const int64_t lines = ho_tile_lines(*tile), count = ho_tile_line(tile, starts, along, 0).count;
+    if (!starts->swapped && ho_is_dense(tile->by_columns ? starts : along)) {
+        for (int64_t i = 0; i < lines; i++) {
+            const ho_line line = ho_tile_line(tile, starts, along, i);
+            convert(to_buffer, format, tile->buffer + i * tile->pitch * size, starts->format,
+                    line.array.data + line.start * own_size, count);
+        }
+        return;
+    }
+    _Alignas(64) char own[PART * sizeof(float)];
+    const int64_t pitch = PART / ho_min(lines, PART_LINES);
+    for (int64_t i = 0; i < lines; i += PART_LINES) {
+        for (int64_t j = 0; j < count; j += pitch) {
+            const int64_t high = ho_min(PART_LINES, lines - i), wide = ho_min(pitch, count - j);
+            const ho_box box = tile->box;
+            const ho_tile part = {own,
+                                  tile->by_columns
+                                      ? (ho_box){box.row + j, wide, box.element + i, high}
+                                      : (ho_box){box.row + i, high, box.element + j, wide},
+                                  pitch, tile->by_columns};
+            if (to_buffer) {
+                ho_load_tile(&part, starts, along);
+            }
+            for (int64_t line = 0; line < high; line++) {
+                convert(to_buffer, format, tile->buffer + ((i + line) * tile->pitch + j) * size,
+                        starts->format, own + line * pitch * own_size, wide);
+            }
+            if (!to_buffer) {
+                ho_store_tile(&part, starts, along);
+            }
+        }
+    }
+}
+
+void ho_load_tile_as(ho_format format, const ho_tile *tile, const ho_array *starts,
+                     const ho_array *along) {
+    if (format == starts->format) {
+        ho_load_tile(tile, starts, along);
+    } else {
+        convert_tile(true, format, tile, starts, along);
+    }
+}
+
+void ho_store_tile_from(ho_format format, const ho_tile *tile, const ho_array *starts,
+                        const ho_array *along) {
+    if (format == starts->format) {
+        ho_store_tile(tile, starts, along);
+    } else {
+        convert_tile(false, format, tile, starts, along);
+    }
 }

@@ -39,4 +39,10 @@ ho_line ho_tile_line(const ho_tile *tile, const ho_array *starts, const ho_array
 void ho_load_tile(const ho_tile *tile, const ho_array *starts, const ho_array *along);
 void ho_store_tile(const ho_tile *tile, const ho_array *starts, const ho_array *along);
 
+/* The same for a tile of a floating-point format that the array need not have. */
+void ho_load_tile_as(ho_format format, const ho_tile *tile, const ho_array *starts,
+                     const ho_array *along);
+void ho_store_tile_from(ho_format format, const ho_tile *tile, const ho_array *starts,
+                        const ho_array *along);
+
 #endif

@@ -62,6 +62,7 @@ void ho_write_group(const ho_reduce_plan *plan, int64_t first, ho_partials *grou
     case HO_SUM:
     case HO_SQUARE_SUM:
     case HO_VARIANCE: finish_each(HO_SUM, how, group, count); break;
+    case HO_MOMENTS:
     case HO_EXPONENTIALS: HO_UNREACHABLE();
     }
     float narrow[HO_MAX_GROUP];

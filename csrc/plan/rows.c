@@ -2,34 +2,62 @@
 
 enum { MASK_BLOCK = 1024 };
 
-void ho_plan_rows(ho_row_plan *plan, ho_row_rule rule, const ho_array arrays[HO_ROW_OPERANDS],
-                  int axis) {
-    const ho_array *x = &arrays[HO_ROW_X];
-    plan->rule = rule;
-    plan->length = x->shape[axis];
-    plan->dims.ndim = x->ndim;
-    memcpy(plan->dims.shape, x->shape, (size_t)x->ndim * sizeof *x->shape);
-    plan->dims.shape[axis] = 1;
-    plan->rows = ho_count(x->ndim, plan->dims.shape);
-    for (int k = 0; k < HO_ROW_OPERANDS; k++) {
-        ho_broadcast_strides(&arrays[k], x->ndim, plan->dims.strides[k]);
-        plan->steps[k] = plan->dims.strides[k][axis];
+static ho_format common_format(ho_row_rule rule, const ho_array arrays[HO_ROW_OPERANDS]) {
+    const ho_format format = ho_widened(arrays[HO_ROW_X].format);
+    for (int k = HO_ROW_OUT; k < (ho_is_norm(rule) ? HO_ROW_OPERANDS : HO_ROW_MASK); k++) {
+        if (k != HO_ROW_MASK && arrays[k].format != HO_ABSENT &&
+            ho_widened(arrays[k].format) != format) {
+            return HO_F32;
+        }
     }
-    ho_simplify(&plan->dims, (1 << HO_ROW_OPERANDS) - 1, true);
-    for (int k = 0; k < HO_ROW_OPERANDS; k++) {
-        const ho_array *array = &arrays[k];
-        plan->starts[k] = ho_view(array, &plan->dims, k);
-        plan->along[k] = (ho_array){array->data, array->format, array->swapped,
-                                    1,           &plan->length, &plan->steps[k]};
-    }
-    const int64_t across = ho_abs(plan->dims.strides[HO_ROW_X][plan->dims.ndim - 1]);
-    plan->by_columns = across != 0 && across < ho_abs(plan->steps[HO_ROW_X]);
+    return format;
 }
 
-void ho_load_rows(const ho_row_plan *plan, const ho_tile *tile) {
+void ho_plan_rows(ho_row_plan *plan, ho_row_rule rule, ho_row_scalars scalars,
+                  const ho_array arrays[HO_ROW_OPERANDS], uint64_t axes) {
+    const ho_array *x = &arrays[HO_ROW_X];
+    ho_dims *kept = &plan->dims, *along = &plan->along_dims;
+    plan->rule = rule;
+    plan->scalars = scalars;
+    plan->first = 0;
+    plan->format = common_format(rule, arrays);
+    kept->ndim = along->ndim = x->ndim;
+    for (int d = 0; d < x->ndim; d++) {
+        kept->shape[d] = axes >> d & 1 ? 1 : x->shape[d];
+        along->shape[d] = axes >> d & 1 ? x->shape[d] : 1;
+    }
+    plan->rows = ho_count(x->ndim, kept->shape);
+    plan->length = ho_count(x->ndim, along->shape);
+    for (int k = 0; k < HO_ROW_OPERANDS; k++) {
+        const bool one_a_row = ho_is_one_a_row(plan, k);
+        if (one_a_row) {
+            kept->strides[k][x->ndim - 1] = 0;
+        }
+        ho_broadcast_strides(&arrays[k], x->ndim - one_a_row, kept->strides[k]);
+        memcpy(along->strides[k], kept->strides[k], (size_t)x->ndim * sizeof *x->strides);
+    }
+    ho_simplify(kept, (1 << HO_ROW_OPERANDS) - 1, true);
+    ho_simplify(along, (1 << HO_ROW_OPERANDS) - 1, true);
+    for (int k = 0; k < HO_ROW_OPERANDS; k++) {
+        plan->starts[k] = ho_view(&arrays[k], kept, k);
+        plan->along[k] = ho_view(&arrays[k], along, k);
+    }
+    const int64_t across = ho_abs(kept->strides[HO_ROW_X][kept->ndim - 1]);
+    plan->by_columns = across != 0 && across < ho_abs(along->strides[HO_ROW_X][along->ndim - 1]);
+}
+
+bool ho_is_shared_by_rows(const ho_row_plan *plan, int k) {
+    bool shared = true;
+    for (int d = 0; d < plan->dims.ndim; d++) {
+        shared &= plan->dims.strides[k][d] == 0;
+    }
+    return shared;
+}
+
+void ho_load_rows(const ho_row_plan *plan, int k, const ho_tile *tile) {
     const ho_array *mask = &plan->starts[HO_ROW_MASK];
-    const ho_format format = plan->starts[HO_ROW_X].format;
-    ho_load_tile(tile, &plan->starts[HO_ROW_X], &plan->along[HO_ROW_X]);
+    const ho_format format = plan->format;
+    ho_load_tile_as(format, tile, &plan->starts[k], &plan->along[k]);
     for (int64_t i = 0; mask->format != HO_ABSENT && i < ho_tile_lines(*tile); i++) {
         const ho_line line = ho_tile_line(tile, mask, &plan->along[HO_ROW_MASK], i);
         for (int64_t done = 0; done < line.count; done += MASK_BLOCK) {
@@ -43,5 +71,15 @@ void ho_load_rows(const ho_row_plan *plan, const ho_tile *tile) {
 }
 
 void ho_store_rows(const ho_row_plan *plan, const ho_tile *tile) {
-    ho_store_tile(tile, &plan->starts[HO_ROW_OUT], &plan->along[HO_ROW_OUT]);
+    ho_store_tile_from(plan->format, tile, &plan->starts[HO_ROW_OUT], &plan->along[HO_ROW_OUT]);
+}
+
+void ho_store_losses(const ho_row_plan *plan, ho_box box, const int64_t *targets,
+                     const float *losses) {
+    const ho_array *to = &plan->starts[HO_ROW_LOSS];
+    for (int64_t j = 0; j < box.count; j++) {
+        if (ho_has_loss(plan->scalars, targets[j], box.element, box.length)) {
+            memcpy(to->data + ho_offset(to, box.row + j), &losses[j], sizeof *losses);
+        }
+    }
 }

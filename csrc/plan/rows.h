@@ -1,4 +1,4 @@
-/* The plan of a row function along an axis. */
+/* The plan of a row function along some axes. */
 #ifndef HALFOPS_PLAN_ROWS_H
 #define HALFOPS_PLAN_ROWS_H
 
@@ -8,23 +8,44 @@
 /* Operand k as rows, in the sense of ho_box. Points into itself: do not copy. */
 typedef struct {
     ho_row_rule rule;
-    /* The mask's format is HO_ABSENT if there is none. */
+    ho_row_scalars scalars;
+    /* An operand that is absent has HO_ABSENT for its format. */
     ho_array starts[HO_ROW_OPERANDS], along[HO_ROW_OPERANDS];
-    int64_t steps[HO_ROW_OPERANDS]; /* the strides of `along` */
+    /* Of tiles: the format of the input, output, weight and bias, or float32 if theirs differ. A
+     * narrow one counts as bfloat16. */
+    ho_format format;
     int64_t rows, length;
+    int64_t first; /* 0, unless the rows are pieces of longer ones that start at this element */
     /* Neighbouring rows lie closer together than neighbouring elements of one row. */
     bool by_columns;
-    ho_dims dims;
+    ho_dims dims, along_dims;
 } ho_row_plan;
 
-/* The input is not empty. The output has its shape, and the mask broadcasts to that. */
-void ho_plan_rows(ho_row_plan *plan, ho_row_rule rule, const ho_array arrays[HO_ROW_OPERANDS],
-                  int axis);
+/* The input is not empty, and `axes` has a bit for each axis of a row. The output has the input's
+ * shape. The targets and the losses lack its last axis, and the others broadcast to it. */
+void ho_plan_rows(ho_row_plan *plan, ho_row_rule rule, ho_row_scalars scalars,
+                  const ho_array arrays[HO_ROW_OPERANDS], uint64_t axes);
 
-/* Loads a tile of the input, with -inf in masked places. */
-void ho_load_rows(const ho_row_plan *plan, const ho_tile *tile);
+HO_INLINE bool ho_has_operand(const ho_row_plan *plan, int k) {
+    return plan->starts[k].format != HO_ABSENT;
+}
+
+/* Whether operand k is the targets or the losses. */
+HO_INLINE bool ho_is_one_a_row(const ho_row_plan *plan, int k) {
+    return ho_row(plan->rule).has_targets && k >= HO_ROW_TARGET;
+}
+
+/* Whether operand k has the same elements in every row. */
+bool ho_is_shared_by_rows(const ho_row_plan *plan, int k);
+
+/* Loads a tile of operand k. The input gets -inf in masked places. */
+void ho_load_rows(const ho_row_plan *plan, int k, const ho_tile *tile);
 /* Stores a tile to the output, and may change the buffer. */
 void ho_store_rows(const ho_row_plan *plan, const ho_tile *tile);
+
+/* Stores those of a box's losses that it has, by ho_has_loss. */
+void ho_store_losses(const ho_row_plan *plan, ho_box box, const int64_t *targets,
+                     const float *losses);
 
 HO_INLINE void ho_hide_sized(char *restrict values, const uint8_t *restrict shown, int64_t count,
                              uint32_t hidden, size_t size) {

@@ -84,6 +84,7 @@ def allocating_calls():
     return [
         call(halfops.sum, x),
         call(halfops.softmax, x, where=x > 0),
+        call(halfops.layer_norm, x[:60_000], x[:60_000], dtype=np.float32),
         call(np.add.reduce, x[:60_000].reshape(3, -1), 0, BFLOAT16),
         call(np.matmul, x[:4096].reshape(8, 512), x.reshape(512, -1)),
         call(halfops.matmul, x[:4096].reshape(8, 512), x.reshape(512, -1)),

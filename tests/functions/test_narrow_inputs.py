@@ -39,6 +39,20 @@ def test_elementwise_functions(cpu_target, dtype):
 
 
 @each_narrow
+def test_row_functions(dtype):
+    def gradient(x):
+        grad = np.empty(x.shape, BFLOAT16)
+        return halfops.cross_entropy(x, np.arange(len(x)), grad=grad), grad
+
+    whole = finite_codes((40, 96), dtype)
+    for x in whole, whole[:, ::2], np.asfortranarray(whole):
+        for function in halfops.softmax, halfops.log_softmax, gradient:
+            assert_alike(function, x)
+        assert_alike(halfops.rms_norm, x, x[0])
+        assert_alike(halfops.layer_norm, x, normal(1, FLOAT32), x[0], axis=0, dtype=FLOAT16)
+
+
+@each_narrow
 def test_reductions_of_every_value(cpu_target, dtype):
     for x in finite_codes((3, 500), dtype), every_code(dtype).reshape(-1, 2):
         for name in REDUCTIONS:

@@ -1,5 +1,6 @@
 """halfops.softmax and log_softmax, against float64."""
 
+import itertools
 import sys
 
 import numpy as np
@@ -14,6 +15,7 @@ from oracles import as_float64
 from processes import output_of
 from samples import (
     BFLOAT16,
+    DTYPES,
     FLOAT32,
     array_of,
     assert_identical,
@@ -39,13 +41,14 @@ def exact_log_softmax(x, axis, where):
     return np.where(where, shifted - np.log1p(others.sum(axis, keepdims=True)), -np.inf)
 
 
-def check_values(name, actual, x, axis=-1, where=True):
-    assert actual.dtype == x.dtype
+def check_values(name, actual, x, axis=-1, where=True, dtype=None):
+    dtype = x.dtype if dtype is None else dtype
+    assert actual.dtype == dtype
     with np.errstate(all="ignore"):
         log = exact_log_softmax(x, axis, where)
         exact = np.exp(log) if name == "softmax" else log
-        rounded = as_float64(array_of(exact, x.dtype))
-        bound = ulp(exact, x.dtype) + (x.dtype == FLOAT32) * 1e-5 * np.abs(exact)
+        rounded = as_float64(array_of(exact, dtype))
+        bound = ulp(exact, dtype) + (dtype == FLOAT32) * 1e-5 * np.abs(exact)
     assert_within(actual, np.where(np.isinf(rounded), rounded, exact), bound)
 
 
@@ -235,6 +238,17 @@ def test_out_and_in_place(backend, name, layout):
             assert getattr(backend, name)(operand, axis, out=out) is out
             check_values(name, out, x, axis)
             assert_surroundings_untouched(out)
+
+
+@each_softmax
+def test_a_result_of_another_dtype(backend, name):
+    backend.use_small_chunks()
+    for source, dtype in itertools.permutations(DTYPES, 2):
+        x = normal((20, 72), source, scale=3)
+        check(backend, name, x, dtype=dtype)
+        check(backend, name, x, 0, dtype=dtype)
+        check(backend, name, x[:, ::2], dtype=dtype, where=np.tri(20, 36, dtype=bool))
+    check(backend, name, normal(backend.scaled(270_000, 9000), BFLOAT16), dtype=FLOAT32)
 
 
 @each_softmax

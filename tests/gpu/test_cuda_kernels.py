@@ -47,10 +47,19 @@ def run_reductions(backend, dtype):
 
 
 def compare_rows(backend, x, axis):
-    for name in "softmax", "log_softmax":
-        actual, expected = (getattr(module, name)(x, axis) for module in (backend, halfops))
-        if x.dtype == FLOAT32:
-            np.testing.assert_allclose(actual, expected, rtol=2e-5, err_msg=name)
+    def outcomes(module):
+        yield from (getattr(module, name)(x, axis) for name in ("softmax", "log_softmax"))
+        yield from (
+            getattr(module, name)(x, x[:1], axis=axis) for name in ("rms_norm", "layer_norm")
+        )
+        logits = np.moveaxis(x, axis, -1)
+        grad = np.empty_like(logits)
+        yield module.cross_entropy(logits, np.full(logits.shape[:-1], 2), grad=grad)
+        yield grad
+
+    for actual, expected in zip(outcomes(backend), outcomes(halfops), strict=True):
+        if actual.dtype == FLOAT32:
+            np.testing.assert_allclose(actual, expected, rtol=2e-5)
         else:
             halfops.testing.assert_max_ulp(actual, expected, 2)  # Each is within one.
 

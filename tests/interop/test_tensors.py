@@ -42,6 +42,8 @@ READERS = [
     ("out", lambda t: halfops.logaddexp(ones(), 1, out=t)),
     ("out", lambda t: halfops.sum(ones(2, LENGTH), 0, out=t)),
     ("where", lambda t: halfops.softmax(ones(), where=t)),
+    ("bias", lambda t: halfops.layer_norm(ones(), None, t)),
+    ("grad", lambda t: halfops.cross_entropy(ones(), 0, grad=t)),
     (r"arrays\[1\]", lambda t: halfops.weighted_sum([ones(), t], [1, 1])),
     *((name, lambda t, name=name: adam_step(name, t)) for name in ADAM),
 ]
@@ -245,6 +247,8 @@ WRITERS = {
     "logaddexp": lambda t: halfops.logaddexp(t, 1, out=t),
     "cast": lambda t: halfops.cast(ones(), "f", out=t),
     "softmax": lambda t: halfops.softmax(t, out=t),
+    "rms_norm": lambda t: halfops.rms_norm(t, ones() * 3, out=t),
+    "cross_entropy": lambda t: halfops.cross_entropy(t, 0, grad=t),
     "weighted_sum": lambda t: halfops.weighted_sum([t], [2], out=t),
     "a_view": lambda t: halfops.cast(ones(3), "f", out=t.detach()[1:4]),
     "adam_step": lambda t: adam_step("param", t),

@@ -136,6 +136,10 @@ def reduction_calls(length, scale=1.0):
             for function in (halfops.softmax, halfops.log_softmax):
                 yield call(function, x, axis, out=x)
                 yield call(function, x, axis, where=np.arange(length) % 3 != 1, out=x)
+            yield call(halfops.rms_norm, x, x, axis=axis, out=x)
+            yield call(halfops.layer_norm, x, _sample(length, dtype), x, axis=axis, out=x)
+        yield call(halfops.softmax, x, dtype=FLOAT32, out=np.zeros(shape, FLOAT32))
+        yield call(halfops.cross_entropy, x, np.full(shape[:-1], length - 1), grad=x)
 
 
 def ufunc_calls(length, scale=1.0):

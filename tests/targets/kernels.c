@@ -74,6 +74,15 @@ static void try_copies(int size, int unused) {
     KERNEL(scatter)(to + first, stride, packed, count, size);
 }
 
+static void try_transpose(int wide, int unused) {
+    (void)unused;
+    const int size = 2 << wide, lines = 16 + (int)draw_below(40), count = 16 + (int)draw_below(40);
+    const int from_stride = (count + 1) * size, to_stride = (lines + 3) * size;
+    const char *from = array(HO_BOOL, lines * from_stride);
+    char *to = array(HO_BOOL, count * to_stride);
+    KERNEL(transpose)(to, to_stride, from, from_stride, lines, count, size);
+}
+
 /* A target without streaming stores is compared by a plain copy. */
 static void try_stream(int last, int unused) {
     (void)unused;
@@ -271,14 +280,36 @@ static void try_fold(int fold, int format) {
 static void try_rows(int format, int rule) {
     const int steps = 1 + (draw_below(30) ? (int)draw_below(4) : (int)draw_below(400));
     static float kept[2 * 400 * HO_STRIP_WIDTH];
-    const bool joined = draw_below(2);
+    const bool joined = draw_below(2) || ho_always_joins(rule);
     const int count = joined ? 1 + (int)draw_below(steps < 10 ? HO_STRIP_WIDTH : 2) : 1;
     const int pitch = steps * HO_STRIP_WIDTH + 1, stride = pitch * ho_format_size(format);
     char *x = array(format, count * pitch);
     char *out = draw_below(2) ? x : array(format, count * pitch);
     ho_partial partials[HO_STRIP_WIDTH];
-    ho_strips strips = {x,     out,    stride,         stride,   steps,
-                        count, joined, HO_BOTH_PASSES, partials, NULL};
+    const int length = steps * HO_STRIP_WIDTH;
+    ho_strips strips = {x,
+                        out,
+                        stride,
+                        stride,
+                        steps,
+                        count,
+                        joined,
+                        HO_BOTH_PASSES,
+                        partials,
+                        .scalars = {length, 1e-6 * draw_below(2), 0.3f, 5},
+                        .length = length};
+    if (ho_is_norm(rule) && draw_below(3)) {
+        strips.weight = (ho_strip_operand){array(format, count * pitch), stride};
+        strips.bias.data = draw_below(2) ? array(format, length) : NULL;
+    }
+    int64_t targets[HO_STRIP_WIDTH];
+    if (ho_row(rule).has_targets) {
+        for (int j = 0; j < count; j++) {
+            targets[j] = draw_below((uint32_t)length + 1);
+        }
+        strips.targets = targets;
+        strips.losses = aligned_array(HO_F32, count, 4);
+    }
     if (draw_below(3) == 0) {
         strips.passes = HO_SUMMARIZE;
         KERNEL(rows[rule][format])(&strips);
@@ -455,6 +486,7 @@ static const struct {
     int first, end, seconds;
 } families[] = {
     {"copies", try_copies, 1, 9, 1},
+    {"transpose", try_transpose, 0, 2, 1},
     {"stream", try_stream, 0, 2, 1},
     {"classify", try_classify, 0, HO_WIDE_COUNT, HO_IS_FINITE + 1},
     {"logaddexp", try_logaddexp, 0, HO_WIDE_COUNT, 2},

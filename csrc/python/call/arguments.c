@@ -96,6 +96,26 @@ int ho_parse_axis(PyObject *item, int ndim, const char *choices, int *axis) {
     return -1;
 }
 
+int ho_parse_axes(PyObject *argument, int ndim, bool tuples, const char *choices, uint64_t *axes) {
+    const bool several = tuples && PyTuple_Check(argument);
+    *axes = 0;
+    for (Py_ssize_t i = 0; i < (several ? PyTuple_GET_SIZE(argument) : 1); i++) {
+        int axis;
+        if (ho_parse_axis(several ? PyTuple_GET_ITEM(argument, i) : argument, ndim, choices,
+                          &axis) < 0) {
+            return -1;
+        }
+        if (*axes >> axis & 1) {
+            PyErr_Format(PyExc_ValueError,
+                         "axis is %R, in which axis %d is repeated; name each once", argument,
+                         axis);
+            return -1;
+        }
+        *axes |= (uint64_t)1 << axis;
+    }
+    return 0;
+}
+
 bool ho_is_python_number(PyObject *object) {
     return PyFloat_CheckExact(object) || PyLong_Check(object);
 }

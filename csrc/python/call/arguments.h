@@ -11,6 +11,9 @@ PyObject *ho_as_integer(PyObject *value, const char *name, const char *choices);
 /* Reads one axis, which may be negative. `choices` is what a message says would work. */
 int ho_parse_axis(PyObject *item, int ndim, const char *choices, int *axis);
 
+/* Reads one axis or, with `tuples`, a tuple of them, as a bit for each. */
+int ho_parse_axes(PyObject *argument, int ndim, bool tuples, const char *choices, uint64_t *axes);
+
 /* Reads "cuda", "cuda:N" or "cpu". Plain "cuda" gives HO_ANY_GPU. */
 int ho_parse_device(PyObject *argument, int *device);
 

@@ -35,25 +35,9 @@ typedef struct {
 } arguments;
 
 static int parse_axes(PyObject *argument, int ndim, bool single, uint64_t *axes) {
-    *axes = argument == Py_None ? UINT64_MAX : 0;
-    const bool several = !single && PyTuple_Check(argument);
-    const Py_ssize_t count = several ? PyTuple_GET_SIZE(argument) : argument != Py_None;
-    for (Py_ssize_t i = 0; i < count; i++) {
-        int axis;
-        if (ho_parse_axis(several ? PyTuple_GET_ITEM(argument, i) : argument, ndim,
-                          single ? "None or an int" : "None, an int or a tuple of ints",
-                          &axis) < 0) {
-            return -1;
-        }
-        if (*axes >> axis & 1) {
-            PyErr_Format(PyExc_ValueError,
-                         "axis is %R, in which axis %d is repeated; name each once", argument,
-                         axis);
-            return -1;
-        }
-        *axes |= (uint64_t)1 << axis;
-    }
-    return 0;
+    const char *choices = single ? "None or an int" : "None, an int or a tuple of ints";
+    *axes = UINT64_MAX;
+    return argument == Py_None ? 0 : ho_parse_axes(argument, ndim, !single, choices, axes);
 }
 
 /* min, max and their indices pick an element, so they have no result for none. */

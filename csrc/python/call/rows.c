@@ -11,68 +11,199 @@ static void on_gpu(ho_gpu_call *gpu, bool staged, void *plan) {
     (staged ? ho_staged_rows : ho_gpu_rows)(gpu, plan);
 }
 
+/* Those of a call's operands that it has. */
 typedef struct {
-    PyObject *x, *axis, *where, *out, *device;
-    ho_row_rule rule;
-} arguments;
+    ho_call call;
+    ho_operand *of[HO_ROW_OPERANDS];
+} row_call;
 
-static int run(ho_call *call, const arguments *args, ho_operand **output) {
-    ho_operand *x = ho_call_add(call, args->x, "x", -1, HO_WIDE_SET), *mask = NULL, *out = NULL;
-    int axis;
-    if (!x || ho_parse_axis(args->axis, x->array.ndim, "an int", &axis) < 0) {
-        return -1;
+static int run(row_call *rows, ho_row_rule rule, ho_row_scalars scalars, uint64_t axes) {
+    ho_array arrays[HO_ROW_OPERANDS];
+    for (int k = 0; k < HO_ROW_OPERANDS; k++) {
+        arrays[k] = rows->of[k] ? rows->of[k]->array : (ho_array){.format = HO_ABSENT};
     }
-    const ho_array *in = &x->array;
-    if (args->where != Py_None &&
-        (!(mask = ho_call_add(call, args->where, "where", -1, 1 << HO_BOOL)) ||
-         ho_require_broadcast(mask, x) < 0)) {
-        return -1;
-    }
-    if (args->out != Py_None &&
-        (!(out = ho_call_add_output(call, args->out, 1u << in->format, in->ndim, in->shape)) ||
-         ho_require_separate(out, x, true) < 0 ||
-         (mask && ho_require_separate(out, mask, false) < 0))) {
-        return -1;
-    }
-    if (ho_call_place(call, args->device) < 0 ||
-        (!out && !(out = ho_call_allocate(call, in->format, in->ndim, in->shape, in)))) {
-        return -1;
-    }
-    *output = out;
     ho_row_plan plan;
-    const int64_t elements = ho_count(in->ndim, in->shape);
+    const int64_t elements = ho_count(arrays[HO_ROW_X].ndim, arrays[HO_ROW_X].shape);
     if (elements > 0) {
-        ho_plan_rows(
-            &plan, args->rule,
-            (ho_array[]){*in, out->array, mask ? mask->array : (ho_array){.format = HO_ABSENT}},
-            axis);
+        ho_plan_rows(&plan, rule, scalars, arrays, axes);
+        plan.scalars.length = plan.length;
     }
-    return ho_call_run(call, (ho_runner){on_cpu, on_gpu}, &plan, elements);
+    return ho_call_run(&rows->call, (ho_runner){on_cpu, on_gpu}, &plan, elements);
 }
 
+/* The output may be the input, but shares no memory with the others. */
+static int require_separate(row_call *rows) {
+    for (int k = 0; rows->of[HO_ROW_OUT] && k < HO_ROW_OPERANDS; k++) {
+        if (k != HO_ROW_OUT && rows->of[k] &&
+            ho_require_separate(rows->of[HO_ROW_OUT], rows->of[k], k == HO_ROW_X) < 0) {
+            return -1;
+        }
+    }
+    return 0;
+}
+
+typedef struct {
+    PyObject *arrays[HO_ROW_OPERANDS], *axis, *dtype, *device;
+    ho_row_rule rule;
+    double eps;
+} arguments;
+
+static int parse_result_format(PyObject *dtype, ho_format *format) {
+    if (dtype == Py_None || (ho_parse_dtype(dtype, format) == 0 && HO_WIDE_SET >> *format & 1)) {
+        return 0;
+    }
+    PyErr_Clear();
+    PyErr_Format(PyExc_TypeError, "dtype is %R; it must be None, float32, float16 or bfloat16",
+                 dtype);
+    return -1;
+}
+
+static int transform(row_call *rows, const arguments *args) {
+    static const char *const names[HO_ROW_OPERANDS] = {"x", "out", "where", "weight", "bias"};
+    ho_call *call = &rows->call;
+    ho_operand **of = rows->of, *x;
+    const bool norm = ho_is_norm(args->rule);
+    uint64_t axes;
+    if (!(x = of[HO_ROW_X] = ho_call_add(call, args->arrays[HO_ROW_X], "x", -1, HO_READABLE)) ||
+        ho_parse_axes(args->axis, x->array.ndim, norm,
+                      norm ? "an int or a tuple of ints" : "an int", &axes) < 0) {
+        return -1;
+    }
+    for (int k = HO_ROW_MASK; k < HO_ROW_OPERANDS; k++) {
+        const unsigned formats = k == HO_ROW_MASK ? 1 << HO_BOOL : HO_READABLE;
+        if (args->arrays[k] != Py_None &&
+            (!(of[k] = ho_call_add(call, args->arrays[k], names[k], -1, formats)) ||
+             ho_require_broadcast(of[k], x) < 0)) {
+            return -1;
+        }
+    }
+    const ho_array *in = &x->array;
+    PyObject *out = args->arrays[HO_ROW_OUT];
+    ho_format format = ho_widened(in->format);
+    if (parse_result_format(args->dtype, &format) < 0 ||
+        (out != Py_None &&
+         !(of[HO_ROW_OUT] = ho_call_add_output(call, out, 1u << format, in->ndim, in->shape))) ||
+        require_separate(rows) < 0 || ho_call_place(call, args->device) < 0 ||
+        (out == Py_None &&
+         !(of[HO_ROW_OUT] = ho_call_allocate(call, format, in->ndim, in->shape, in)))) {
+        return -1;
+    }
+    return run(rows, args->rule, (ho_row_scalars){.eps = args->eps}, axes);
+}
+
+/* rows(name, x, axis, where, weight, bias, eps, dtype, out, device) */
 static PyObject *rows(PyObject *Py_UNUSED(module), PyObject *tuple) {
     arguments args;
     const char *name;
-    if (!PyArg_ParseTuple(tuple, "sOOOOO", &name, &args.x, &args.axis, &args.where, &args.out,
-                          &args.device)) {
+    PyObject **arrays = args.arrays;
+    if (!PyArg_ParseTuple(tuple, "sOOOOOdOOO", &name, &arrays[HO_ROW_X], &args.axis,
+                          &arrays[HO_ROW_MASK], &arrays[HO_ROW_WEIGHT], &arrays[HO_ROW_BIAS],
+                          &args.eps, &args.dtype, &arrays[HO_ROW_OUT], &args.device)) {
         return NULL;
     }
     for (args.rule = 0;
          args.rule < HO_ROW_RULE_COUNT && strcmp(ho_row(args.rule).name, name) != 0;) {
         args.rule++;
     }
-    if (args.rule == HO_ROW_RULE_COUNT) {
+    if (args.rule == HO_ROW_RULE_COUNT || ho_row(args.rule).has_targets) {
         return PyErr_Format(PyExc_ValueError, "there is no row function %s", name);
     }
-    ho_call call;
-    ho_operand *output = NULL;
-    ho_call_init(&call, HO_ROW_OPERANDS);
-    const int status = run(&call, &args, &output);
-    return ho_call_finish(&call, status, output, args.out);
+    row_call call;
+    memset(call.of, 0, sizeof call.of);
+    ho_call_init(&call.call, HO_ROW_OPERANDS);
+    const int status = transform(&call, &args);
+    return ho_call_finish(&call.call, status, call.of[HO_ROW_OUT], arrays[HO_ROW_OUT]);
+}
+
+static int refuse_target(const ho_array *targets, int64_t index, int64_t target,
+                         ho_row_scalars scalars) {
+    char position[HO_MAX_DIMS * 22 + 1] = "", *end = position;
+    for (int d = 0; d < targets->ndim; d++) {
+        const int64_t inner = ho_count(targets->ndim - d - 1, targets->shape + d + 1);
+        end += PyOS_snprintf(end, 23, "%s%lld%s", d ? ", " : "[",
+                             (long long)(index / inner % targets->shape[d]),
+                             d + 1 == targets->ndim ? "]" : "");
+    }
+    PyErr_Format(PyExc_ValueError,
+                 "targets%s is %lld; it must be a class from 0 to %lld, or ignore_index, %lld",
+                 position, (long long)target, (long long)scalars.length - 1,
+                 (long long)scalars.ignore_index);
+    return -1;
+}
+
+/* Targets on a GPU cannot be read without waiting for it. */
+static int check_targets(const ho_operand *operand, ho_row_scalars scalars) {
+    const ho_array *targets = &operand->array;
+    const int64_t one = 1, count = ho_count(targets->ndim, targets->shape);
+    const ho_array single = {targets->data, HO_I64, targets->swapped, 1, &one, &one};
+    int64_t block[256];
+    for (int64_t start = 0; operand->device == HO_HOST && start < count;
+         start += HO_COUNT_OF(block)) {
+        const int64_t length = ho_min(HO_COUNT_OF(block), count - start);
+        ho_gather(block, targets->ndim ? targets : &single, start, length);
+        for (int64_t i = 0; i < length; i++) {
+            if (!ho_is_class(scalars, block[i]) && block[i] != scalars.ignore_index) {
+                return refuse_target(targets, start + i, block[i], scalars);
+            }
+        }
+    }
+    return 0;
+}
+
+static int score(row_call *rows, PyObject *const objects[3], ho_row_scalars scalars,
+                 PyObject *device) {
+    ho_call *call = &rows->call;
+    ho_operand **of = rows->of;
+    if (!(of[HO_ROW_X] = ho_call_add(call, objects[0], "logits", -1, HO_READABLE))) {
+        return -1;
+    }
+    const ho_array *in = &of[HO_ROW_X]->array;
+    const int last = in->ndim - 1;
+    if (last < 0 || (scalars.length = in->shape[last]) == 0) {
+        return ho_refuse(of[HO_ROW_X], PyExc_ValueError,
+                         "has no %s; its last axis must have a score for each class",
+                         last < 0 ? "axes" : "classes");
+    }
+    if (!(of[HO_ROW_TARGET] = ho_call_add(call, objects[1], "targets", -1, 1 << HO_I64)) ||
+        ho_require_shape(of[HO_ROW_TARGET], last, in->shape, "logits without its last axis") < 0) {
+        return -1;
+    }
+    if (objects[2] != Py_None &&
+        (!(of[HO_ROW_OUT] = ho_call_add(call, objects[2], "grad", -1, HO_WIDE_SET)) ||
+         ho_require_shape(of[HO_ROW_OUT], in->ndim, in->shape, "logits") < 0 ||
+         ho_require_writable(of[HO_ROW_OUT]) < 0)) {
+        return -1;
+    }
+    if (require_separate(rows) < 0 || ho_call_place(call, device) < 0 ||
+        check_targets(of[HO_ROW_TARGET], scalars) < 0 ||
+        !(of[HO_ROW_LOSS] = ho_call_allocate(call, HO_F32, last, in->shape, NULL))) {
+        return -1;
+    }
+    /* The caller's array must not be left half written. */
+    call->interrupted = of[HO_ROW_OUT] ? NULL : call->interrupted;
+    return run(rows, HO_CROSS_ENTROPY, scalars, (uint64_t)1 << last);
+}
+
+/* cross_entropy(logits, targets, grad, ignore_index, grad_scale, device) */
+static PyObject *cross_entropy(PyObject *Py_UNUSED(module), PyObject *tuple) {
+    PyObject *objects[3], *device;
+    long long ignore_index;
+    float grad_scale;
+    if (!PyArg_ParseTuple(tuple, "OOOLfO", &objects[0], &objects[1], &objects[2], &ignore_index,
+                          &grad_scale, &device)) {
+        return NULL;
+    }
+    const ho_row_scalars scalars = {.grad_scale = grad_scale, .ignore_index = ignore_index};
+    row_call call;
+    memset(call.of, 0, sizeof call.of);
+    ho_call_init(&call.call, HO_ROW_OPERANDS);
+    const int status = score(&call, objects, scalars, device);
+    return ho_call_finish(&call.call, status, call.of[HO_ROW_LOSS], Py_None);
 }
 
 static PyMethodDef methods[] = {
     {"rows", rows, METH_VARARGS, NULL},
+    {"cross_entropy", cross_entropy, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
 

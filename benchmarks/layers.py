@@ -1,0 +1,81 @@
+"""The norms and cross-entropy."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+import halfops
+from libraries import JAX, OURS, TORCH, Operand, rows_of
+from rows import COPY, FROM_MEMORY, Calls, Row, jax, only, times, torch
+
+WIDTH, CLASSES = 4096, 1 << 15
+
+
+def jax_norm(x: Any, weight: Any, bias: Any = None) -> Any:
+    """With float32 statistics, as Flax has them."""
+    wide = x.astype("float32")
+    if bias is None:
+        wide *= jax.lax.rsqrt(jax.numpy.mean(wide * wide, -1, keepdims=True) + 1e-6)
+        return (wide * weight).astype(x.dtype)
+    return (jax.nn.standardize(wide, epsilon=1e-5) * weight + bias).astype(x.dtype)
+
+
+RMS_NORM: Calls = {
+    OURS: lambda x, weight, out: halfops.rms_norm(x, weight, out=out),
+    TORCH: lambda x, weight, out: torch.rms_norm(x, weight.shape, weight, 1e-6),
+    JAX: jax_norm,
+}
+LAYER_NORM: Calls = {
+    OURS: lambda x, weight, bias, out: halfops.layer_norm(x, weight, bias, out=out),
+    TORCH: lambda x, weight, bias, out: torch.layer_norm(x, weight.shape, weight, bias),
+    JAX: jax_norm,
+}
+
+
+def operands(width: int, parameters: int) -> tuple[Operand, ...]:
+    x = Operand(rows_of(width))
+    return (x, *[Operand(lambda _: (width,))] * parameters, replace(x, is_output=True))
+
+
+def norm(name: str, calls: Calls, parameters: int, ratio: float) -> Row:
+    targets = times({TORCH: ratio, JAX: 1}) + times({COPY: 0.6}, FROM_MEMORY)
+    return Row(name, operands(WIDTH, parameters), calls, targets, traffic=4, covers=(name,))
+
+
+def our_loss(logits: Any, grad: Any) -> Callable[[], Any]:
+    """Into another array, so that every call has the same logits."""
+    targets = np.arange(len(logits)) % logits.shape[1]
+    return lambda: halfops.cross_entropy(logits, targets, grad=grad, grad_scale=1 / len(logits))
+
+
+def torch_loss(logits: Any, grad: Any) -> Callable[[], Any]:
+    targets = torch.arange(len(logits)) % logits.shape[1]
+    logits.requires_grad_()
+    return lambda: torch.autograd.grad(torch.nn.functional.cross_entropy(logits, targets), logits)
+
+
+def loss(name: str, classes: int, ratio: float) -> Row:
+    calls: Calls = {OURS: our_loss, TORCH: torch_loss}
+    return Row(name, operands(classes, 0), calls, times({TORCH: ratio}), prepares=True)
+
+
+LAYERS = [
+    norm("rms_norm", RMS_NORM, 1, 10),
+    norm("layer_norm", LAYER_NORM, 2, 3),
+    loss("cross_entropy with its gradient", CLASSES, 5).covering("cross_entropy"),
+]
+LAYER_CLIFFS = [
+    *(
+        Row(
+            f"{name}, rows of {width}",
+            operands(width, count),
+            only(calls, OURS, TORCH),
+            times({TORCH: 1}),
+        )
+        for name, calls, count in [("rms_norm", RMS_NORM, 1), ("layer_norm", LAYER_NORM, 2)]
+        for width in (64, 1000)
+    ),
+    *(loss(f"cross_entropy, {classes} classes", classes, 1) for classes in (10, 50_257)),
+]
