@@ -1,8 +1,9 @@
 """Trains a small character model four times, to show that bfloat16 can learn like float32.
 
-The model reads eight characters and predicts the next, through one hidden layer. Every run starts
-from the same weights and sees the same batches. In the bfloat16 runs the weights, activations
-and gradients are all bfloat16. Only the rounding of the update and the moments' dtype differ.
+The model reads eight characters and predicts the next, through one normalized layer. Every run
+starts from the same weights and sees the same batches. In the bfloat16 runs the weights,
+activations and gradients are all bfloat16. Only the rounding of the update and the moments' dtype
+differ.
 """
 
 import argparse
@@ -77,35 +78,39 @@ def initial_weights(alphabet: int, dtype: type) -> list[np.ndarray]:
 
 
 def forward(weights: list[np.ndarray], windows: np.ndarray) -> tuple[np.ndarray, ...]:
-    """Each window is a context and the character after it. Log-probabilities are float32."""
+    """Each window is a context and the character after it."""
     embedding, hidden_weight, hidden_bias, output_weight, output_bias = weights
     inputs = embedding[windows[:, :-1]].reshape(len(windows), -1)
     hidden = np.tanh(inputs @ hidden_weight + hidden_bias)
-    logits = hidden @ output_weight + output_bias
-    return inputs, hidden, logits - halfops.logsumexp(logits, axis=1, keepdims=True)
+    normalized = halfops.rms_norm(hidden)
+    return inputs, hidden, normalized, normalized @ output_weight + output_bias
 
 
 def mean_loss(weights: list[np.ndarray], windows: np.ndarray) -> float:
-    log_probabilities = forward(weights, windows)[2]
-    return -float(halfops.mean(log_probabilities[np.arange(len(windows)), windows[:, -1]]))
+    logits = forward(weights, windows)[-1]
+    return float(halfops.mean(halfops.cross_entropy(logits, windows[:, -1])))
 
 
 def gradients(weights: list[np.ndarray], windows: np.ndarray) -> list[np.ndarray]:
     embedding, hidden_weight, _, output_weight, _ = weights
     dtype = embedding.dtype
-    inputs, hidden, log_probabilities = forward(weights, windows)
+    inputs, hidden, normalized, d_logits = forward(weights, windows)
 
-    d_logits = np.exp(log_probabilities)
-    d_logits[np.arange(len(windows)), windows[:, -1]] -= 1
-    d_logits = (d_logits / len(windows)).astype(dtype)
-    d_hidden = (d_logits @ output_weight.T) * (1 - hidden * hidden)
+    # The gradient takes the place of the logits.
+    halfops.cross_entropy(d_logits, windows[:, -1], grad=d_logits, grad_scale=1 / len(windows))
+    # A norm passes back only what is at right angles to its output, divided as its input was.
+    d_normalized = d_logits @ output_weight.T
+    along = halfops.mean(d_normalized * normalized, axis=1, keepdims=True, dtype=dtype)
+    length = halfops.norm(hidden, axis=1, keepdims=True, dtype=dtype)
+    d_tanh = (d_normalized - along * normalized) * (HIDDEN**0.5 / length)
+    d_hidden = d_tanh * (1 - hidden * hidden)
     d_inputs = (d_hidden @ hidden_weight.T).reshape(-1, EMBEDDING)
     one_hot = np.eye(len(embedding), dtype=dtype)[windows[:, :-1].ravel()]
     return [
         one_hot.T @ d_inputs,
         inputs.T @ d_hidden,
         halfops.sum(d_hidden, axis=0, dtype=dtype),
-        hidden.T @ d_logits,
+        normalized.T @ d_logits,
         halfops.sum(d_logits, axis=0, dtype=dtype),
     ]
 

@@ -1,0 +1,82 @@
+"""examples/generate.py beside transformers, on a small model with random weights.
+benchmarks/language_model.py makes the same comparison on the real one."""
+
+import itertools
+import json
+import runpy
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from oracles import peer
+from processes import ROOT, output_of, python
+
+SCRIPT = ROOT / "examples/generate.py"
+example = SimpleNamespace(**runpy.run_path(str(SCRIPT)))
+pytestmark = pytest.mark.heavy
+WORDS = ["?", *(f"w{number}" for number in range(1, 200))]
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    """The folder, and the model in float32."""
+    torch, transformers, tokenizers = map(peer, ["torch", "transformers", "tokenizers"])
+    settings = {"vocab_size": len(WORDS), "hidden_size": 96, "intermediate_size": 160}
+    settings |= {"num_hidden_layers": 3, "num_attention_heads": 6, "num_key_value_heads": 2}
+    settings |= {"rope_theta": 500.0, "rms_norm_eps": 1e-3, "max_position_embeddings": 64}
+    settings |= {"tie_word_embeddings": True, "eos_token_id": 2}
+    torch.manual_seed(0)
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**settings)).eval()
+    for param in model.requires_grad_(False).parameters():
+        param.copy_(param.normal_(param.ndim == 1, 0.15).bfloat16())
+    folder = tmp_path_factory.mktemp("llama")
+    weights = {name: param.bfloat16() for name, param in model.named_parameters()}
+    peer("safetensors.torch").save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    (folder / "config.json").write_text(json.dumps(settings | {"model_type": "llama"}))
+    vocabulary = {word: number for number, word in enumerate(WORDS)}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "?"))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    tokenizer.save(str(folder / "tokenizer.json"))
+    return folder, model
+
+
+def test_logits_are_closer_to_float32_than_those_of_transformers_in_bfloat16(saved):
+    torch, (folder, reference) = peer("torch"), saved
+    tokens = np.random.default_rng(0).integers(len(WORDS), size=40).tolist()
+    narrow = type(reference).from_pretrained(folder, dtype=torch.bfloat16).requires_grad_(False)
+    exact, theirs = (
+        m(torch.tensor([tokens])).logits[0].float().numpy() for m in (reference, narrow)
+    )
+    for cuts in [(0, 40), (0, 17, 18, 19, 30, *range(31, 41))]:
+        model = example.Llama(folder, 40)
+        ours = np.vstack([model(tokens[a:b], b - a) for a, b in itertools.pairwise(cuts)])
+        assert (
+            np.linalg.norm(ours - exact)
+            < np.linalg.norm(theirs - exact)
+            < 0.1 * np.linalg.norm(exact)
+        )
+
+
+def test_the_command_prints_the_answer_of_transformers(saved):
+    torch, (folder, reference) = peer("torch"), saved
+    prompt = torch.tensor([[0, 7, 9, 0, 0]])  # The chat's own marks are unknown words.
+    answer = reference.generate(prompt, max_new_tokens=4, do_sample=False)[0, 5:]
+    printed = output_of(SCRIPT, "w7 w9 ", "--model", folder, "--tokens", "4")
+    assert printed.split() == [WORDS[token] for token in answer]
+
+
+def test_sampling_follows_the_softmax_and_stops_at_the_end_token():
+    def model(tokens):
+        return np.log(np.float32([[1, 9, 1e-30]]))
+
+    model.config = {"eos_token_id": 2}
+    assert np.mean([*example.generate(model, [0], 2000, 2.0)]) == pytest.approx(0.75, abs=0.03)
+    model.config = {"eos_token_id": 1}
+    assert [*example.generate(model, [0], 10, 0)] == []
+
+
+def test_a_prompt_that_is_too_long_is_refused(saved):
+    result = python(SCRIPT, "--model", saved[0])
+    assert result.returncode == 1
+    assert result.stderr.endswith("tokens; 64 fit\n")
