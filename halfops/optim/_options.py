@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from halfops._arguments import choice, decay_rates, nonnegative, real
+from halfops._arguments import choice, decay_rates, float32, nonnegative, real
 
 Rounding = Literal["stochastic", "remainder", "nearest"]
 Options = dict[str, Any]
@@ -27,13 +27,6 @@ def _integer(name: str, value: Any) -> int:
         return operator.index(value)
     except TypeError:
         raise TypeError(f"{name} is {value!r}; it must be an int") from None
-
-
-def _signed(name: str, value: Any) -> float:
-    number = real(name, value)
-    if abs(number) > _LARGEST_FLOAT32:
-        raise ValueError(f"{name} is {value!r}; it must be finite in float32")
-    return number
 
 
 def _rounding(name: str, value: Any) -> str:
@@ -71,7 +64,7 @@ CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "lr_decay": nonnegative,
     "initial_accumulator_value": nonnegative,
     "momentum": nonnegative,
-    "dampening": _signed,
+    "dampening": float32,
     "nesterov": _flag,
     "amsgrad": _flag,
     "maximize": _flag,
@@ -82,7 +75,7 @@ CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "max_grad_norm": _norm_limit,
 }
 # A scheduler can leave these a little under 0, and torch's optimizers go on.
-SCHEDULED_CHECKS = CHECKS | {"lr": _signed, "weight_decay": _signed}
+SCHEDULED_CHECKS = CHECKS | {"lr": float32, "weight_decay": float32}
 OWN_OPTIONS = ("rounding", "state_dtype", "seed", "max_grad_norm")
 
 
