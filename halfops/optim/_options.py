@@ -13,8 +13,6 @@ Rounding = Literal["stochastic", "remainder", "nearest"]
 Options = dict[str, Any]
 Checks = Mapping[str, Callable[[str, Any], Any]]
 
-_LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
-
 
 def _flag(name: str, value: Any) -> bool:
     if not isinstance(value, int | np.bool_) or value not in (0, 1):
