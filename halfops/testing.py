@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Iterator
 from typing import Any
 
@@ -65,12 +66,16 @@ def _steps_of_bits(x: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
     return (bits & (sign - 1)) + int(info.nmant == 0), bits & sign != 0
 
 
+def _has_infinity(dtype: np.dtype[Any]) -> bool:
+    with np.errstate(all="ignore"):
+        return bool(np.isinf(np.array(np.inf).astype(dtype)))
+
+
 def _steps_of_values(x: NDArray[Any], dtype: np.dtype[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
     """The same for float64 values, in the steps of `dtype` and fractions of them."""
     info = np.finfo(dtype)
     fraction, lowest = int(info.nmant), round(math.log2(float(info.smallest_normal)))
-    has_infinity = np.isinf(np.array(np.inf).astype(dtype))
-    size = np.fmin(abs(x), 2.0 ** int(info.maxexp if has_infinity else 1023))
+    size = np.fmin(abs(x), 2.0 ** int(info.maxexp) if _has_infinity(dtype) else float(info.max))
     binade = np.frexp(np.maximum(size, 2.0**lowest))[1] - 1
     return (binade - lowest) * 2.0**fraction + np.ldexp(size, fraction - binade), x < 0
 
@@ -162,6 +167,9 @@ def _compare(
             nearest = expected.astype(np.float64)
             moved = np.clip(actual.astype(np.float64), nearest - atol, nearest + atol)
             nearest = np.where(np.isnan(moved), nearest, moved)
+            if not _has_infinity(actual.dtype):
+                overflowed = np.isnan(actual) & np.isnan(nearest.astype(actual.dtype))
+                nearest = np.where(overflowed, np.nan, nearest)
     distances = _distance(actual, nearest, flush_subnormals)
     nan_distance = _nan_distance(actual.dtype)
     failed = distances > min(max_ulp, nan_distance - 1)
@@ -202,10 +210,12 @@ def assert_max_ulp(
     `expected` has the dtype of `actual`, or a wider one. A wider one is not rounded: the distance
     is in ulps of `actual` and fractions of them, so 0.5 asks for correct rounding. The shapes must
     be equal, unless `expected` is a scalar, and `atol` broadcasts to them. NaN matches NaN and
-    nothing else.
+    nothing else, but in a format without infinity an overflow may be the largest value or NaN.
     """
     __tracebackhide__ = True
-    if not isinstance(max_ulp, float | np.floating) and not hasattr(max_ulp, "__index__"):
+    if hasattr(max_ulp, "__index__"):
+        max_ulp = operator.index(max_ulp)
+    elif not isinstance(max_ulp, float | np.floating):
         raise TypeError(f"max_ulp is {max_ulp!r}; it must be an int or a float")
     if not max_ulp >= 0:
         raise ValueError(f"max_ulp is {max_ulp}; it must be 0 or more")
@@ -216,14 +226,15 @@ def assert_max_ulp(
             "be the same, or expected wider"
         )
     atol = _numbers("atol", atol).astype(np.float64)
-    if not (atol >= 0).all():
-        raise ValueError(f"atol holds {atol.min()}; it must be 0 or more")
     try:
         np.broadcast_to(atol, actual.shape)
     except ValueError:
         raise ValueError(
             f"atol has shape {atol.shape}; it must broadcast to that of actual, {actual.shape}"
         ) from None
+    # One that is made from `expected` has its NaNs.
+    if (atol < 0).any() or (np.isnan(atol).any() and not np.isnan(expected).any()):
+        raise ValueError(f"atol holds {atol.min()}; it must be 0 or more")
     _compare(
         actual,
         expected if expected.ndim else np.broadcast_to(expected, actual.shape),
@@ -242,12 +253,15 @@ def assert_matmul(
 
     For sums of n terms, with u half the accumulator's epsilon, an element may be half an ulp from
     a value within `u * (4 * sqrt(n) * (abs(a) @ abs(b)) + n / 2 * abs(a @ b))` of the exact one.
-    Each term may also lose the accumulator's smallest subnormal.
+    Each term may also lose the accumulator's smallest subnormal. An accumulator narrower than
+    float32 is refused beyond 1 / (4 u) terms, where that bound would let anything pass.
     """
     __tracebackhide__ = True
     actual, a, b = _result("actual", actual), _numbers("a", a), _numbers("b", b)
     try:
-        info = np.finfo(accumulator)
+        is_torch = type(accumulator).__module__ == "torch"
+        name = str(accumulator).removeprefix("torch.")
+        info = np.finfo(getattr(halfops, name, name) if is_torch else accumulator)
     except (TypeError, ValueError):
         raise TypeError(
             f"accumulator is {accumulator!r}; it must be a floating-point dtype"
@@ -260,7 +274,12 @@ def assert_matmul(
             raise ValueError(
                 f"a has shape {a.shape} and b has shape {b.shape}; they must suit a @ b"
             ) from None
-        terms = a.shape[-1]
+        terms, deepest = a.shape[-1], round(0.5 / float(info.eps))
+        if info.bits < 32 and terms > deepest:
+            raise ValueError(
+                f"accumulator is {info.dtype}, whose error over {terms} terms can be as large as "
+                f"the product, so that any result would pass; check at most {deepest} terms"
+            )
         # Roundings that fall either way grow as the root of their number. Those that all fall one
         # way, as with equal terms, add up to u times the sum of the running totals.
         bound = 4 * math.sqrt(terms) * (abs(a) @ abs(b)) + terms / 2 * abs(exact)

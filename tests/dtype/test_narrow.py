@@ -6,6 +6,7 @@ import re
 import warnings
 from decimal import Decimal
 from fractions import Fraction
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -315,3 +316,20 @@ def test_constructors_and_masks(dtype):
     assert (masked.min(), masked.max()) == (1, 2)
     assert dtype == E8M0 or masked.sum() == 3
     assert np.isfinite(masked.filled()).all()
+
+
+@each_narrow
+def test_stored_files(dtype):
+    name, data = np.dtype(dtype).name, Path(__file__).parents[1] / "data"
+    array, scalar = pickle.loads((data / "narrow.pickle").read_bytes())[name]
+    with np.load(data / "narrow.npz") as stored:
+        for x in stored[name], array:
+            assert (x.dtype, x.tolist()) == (dtype, [0.5, 1, 4])
+    assert (scalar.dtype, float(scalar)) == (dtype, 4)
+
+
+def test_functions_that_compute_in_the_narrow_dtype_are_right_after_widening():
+    x = np.array([4, 0.5, 1, 2], E4M3)
+    assert np.round(x, 2).tolist() != x.tolist()
+    assert np.round(x.astype(halfops.bfloat16), 2).tolist() == x.tolist()
+    assert np.nanvar(x.astype(halfops.bfloat16)) == pytest.approx(1.796875, 2**-7)

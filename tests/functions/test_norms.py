@@ -116,7 +116,7 @@ def test_channels_and_groups(backend, name, dtype):
 def test_split_rows(backend, name):
     backend.use_small_chunks()
     shapes = backend.scaled([(300_001, 1), (1 << 19, 1), (263_000, 3)], [(70_000, 1), (2100, 3)])
-    for shape, dtype in zip(shapes, [BFLOAT16, FLOAT32, FLOAT16], strict=False):
+    for shape, dtype in zip(shapes, [BFLOAT16, FLOAT32, FLOAT16][: len(shapes)], strict=True):
         x = normal(shape, dtype, mean=3)
         weights, out = affine(name, (shape[0], 1), dtype), x.copy()
         getattr(backend, name)(out, *weights, axis=0, out=out)

@@ -247,12 +247,43 @@ def test_one_dropped_term_fails(fill, result):
 
 @pytest.mark.parametrize("fill", FILLS)
 @pytest.mark.parametrize("depth", [64, 4096])
-def test_a_bfloat16_accumulator_fails_unless_it_is_named(fill, depth):
+def test_a_bfloat16_accumulator_fails(fill, depth):
     a, b = factors(fill, bfloat16, depth)
     product = summed_in(bfloat16, a, b)
-    assert_matmul(product, a, b, accumulator=bfloat16)
     with pytest.raises(AssertionError, match="beyond the bound on accumulation"):
         assert_matmul(product, a, b)
+    if depth > 64:
+        with pytest.raises(ValueError, match="at most 64 terms"):
+            assert_matmul(product, a, b, accumulator=bfloat16)
+
+
+@pytest.mark.parametrize(("accumulator", "depth"), [(bfloat16, 64), (np.float16, 512)])
+def test_a_named_accumulator_passes_its_own_sums_but_not_zeros(accumulator, depth):
+    a, b = np.random.default_rng(0).normal(size=(2, 8, depth)).astype(accumulator)
+    product = summed_in(accumulator, a, b.T)
+    assert_matmul(product, a, b.T, accumulator=accumulator)
+    with pytest.raises(AssertionError, match="beyond the bound on accumulation"):
+        assert_matmul(np.zeros_like(product), a, b.T, accumulator=accumulator)
+
+
+@pytest.mark.parametrize("dtype", [halfops.float8_e4m3fn, halfops.float4_e2m1fn])
+def test_an_overflow_where_there_is_no_infinity(dtype):
+    exact = np.array([500, -1e6, np.inf])
+    for saturate in False, True:
+        assert_max_ulp(halfops.cast(exact, dtype, saturate=saturate), exact, 0.5)
+    with pytest.raises(AssertionError, match="3 of 3"):
+        assert_max_ulp(np.array([4, -4, 4], dtype), exact, 0.5)
+    with pytest.raises(AssertionError, match="NaN against"):
+        assert_max_ulp(np.array([np.nan], halfops.float8_e4m3fn), np.array([460.0]))
+
+
+def test_arguments_from_torch_and_from_the_expected_values():
+    torch, expected = peer("torch"), np.array([1.5, np.nan])
+    actual = np.array([1, np.nan], bfloat16)
+    assert_max_ulp(actual, expected, torch.tensor(0), atol=expected / 3)
+    with pytest.raises(AssertionError, match="1 of 2"):
+        assert_max_ulp(actual, expected, torch.tensor(0), atol=expected / 4)
+    assert_matmul(actual[:1], actual[:1, None], actual[:1], accumulator=torch.bfloat16)
 
 
 def test_products_that_are_not_finite_or_of_another_shape():

@@ -33,6 +33,15 @@ def check():
         assert (x.dtype, x.tolist()) == (on_jax.dtype, values)
     assert torch.equal(torch.from_dlpack(halfops.to_dlpack(ours)), tensor)
 
+    values = [1.5, -2, 64]
+    ours, theirs = (np.array(values, package.float8_e4m3fn) for package in (halfops, ml_dtypes))
+    on_jax = jnp.array(values, "float8_e4m3fn")
+    assert np.dtype("float8_e4m3fn") == theirs.dtype == on_jax.dtype != ours.dtype
+    assert ours.astype(theirs.dtype).tolist() == theirs.astype(ours.dtype).tolist() == values
+    for x in (theirs, on_jax):
+        assert ((x + x).dtype, (x + x).tolist()) == (x.dtype, [3, -4, 128])
+        assert (halfops.asarray(x).dtype, halfops.asarray(x).tolist()) == (ours.dtype, values)
+
 
 def explore(order):
     remaining = [name for name in PACKAGES if name not in sys.modules]
