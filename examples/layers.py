@@ -55,7 +55,10 @@ class BatchNorm:
         result = np.empty_like(x)
         for channel, scale in zip(range(x.shape[1]), scales, strict=True):
             terms = [x[:, channel], self.running_mean[channel], self.bias[channel]]
-            halfops.weighted_sum(terms, [scale, -scale, 1], out=result[:, channel])
+            if np.isnan(scale):  # Training has seen an infinity or a NaN in this channel.
+                result[:, channel] = np.nan
+            else:
+                halfops.weighted_sum(terms, [scale, -scale, 1], out=result[:, channel])
         return result
 
 

@@ -77,6 +77,7 @@ def test_batch_norm_keeps_an_infinity_to_its_channel(dtype):
     layer.weight[:], layer.bias[:], layer.eps = 2, 0, 1e-30
     assert_identical(layer.infer(x)[:, :2], array_of([[2, -np.inf], [6, 0]], dtype))
     assert_identical(layer.train(x), array_of([[-2, np.nan, 0], [2, np.nan, 0]], dtype))
+    assert np.isnan(layer.infer(x)).tolist() == [[False, True, False]] * 2
     with pytest.raises(ValueError, match="two values"):
         layer.train(x[:1])
 
