@@ -24,6 +24,14 @@ Array = NDArray[Any]
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FILES = ["config.json", "tokenizer.json", "model.safetensors"]
 CHAT = "<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n"
+PLAIN_LLAMA = {
+    "model_type": "llama",
+    "hidden_act": "silu",
+    "rope_type": "default",
+    "rope_scaling": None,
+    "attention_bias": False,
+    "mlp_bias": False,
+}
 
 
 def read_weights(path: Path) -> dict[str, Array]:
@@ -45,8 +53,10 @@ class Llama:
 
     def __init__(self, folder: Path, capacity: int) -> None:
         self.config = config = json.loads((folder / "config.json").read_text())
-        if config["model_type"] != "llama" or config.get("rope_scaling"):
-            raise ValueError(f"{folder} has no Llama model with plain rotary positions")
+        config |= config.get("rope_parameters", {})  # transformers 5 saves them apart.
+        for key, value in PLAIN_LLAMA.items():
+            if config.get(key, value) != value:
+                raise ValueError(f"its {key} is {config[key]!r}; it must be {value!r}")
         if capacity > (most := config["max_position_embeddings"]):
             raise ValueError(f"the prompt and the answer may take {capacity} tokens; {most} fit")
         self.weights = read_weights(folder / "model.safetensors")
@@ -160,9 +170,10 @@ def main() -> None:
     for token in generate(model, prompt, options.tokens, options.temperature):
         print(text.step(tokenizer, token) or "", end="", flush=True)
         times.append(time.perf_counter())
+    print()
     if len(times) > 2:
         reading, writing = len(prompt) / (times[1] - times[0]), 1 / np.diff(times[1:]).mean()
-        print(f"\n\nRead {reading:.0f} tokens a second, and wrote {writing:.1f}.", file=sys.stderr)
+        print(f"\nRead {reading:.0f} tokens a second, and wrote {writing:.1f}.", file=sys.stderr)
 
 
 if __name__ == "__main__":

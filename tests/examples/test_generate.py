@@ -4,6 +4,7 @@ benchmarks/language_model.py makes the same comparison on the real one."""
 import itertools
 import json
 import runpy
+import shutil
 from types import SimpleNamespace
 
 import numpy as np
@@ -33,7 +34,7 @@ def saved(tmp_path_factory):
     folder = tmp_path_factory.mktemp("llama")
     weights = {name: param.bfloat16() for name, param in model.named_parameters()}
     peer("safetensors.torch").save_file(weights, folder / "model.safetensors", {"format": "pt"})
-    (folder / "config.json").write_text(json.dumps(settings | {"model_type": "llama"}))
+    model.config.save_pretrained(folder)
     vocabulary = {word: number for number, word in enumerate(WORDS)}
     tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "?"))
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
@@ -64,6 +65,31 @@ def test_the_command_prints_the_answer_of_transformers(saved):
     answer = reference.generate(prompt, max_new_tokens=4, do_sample=False)[0, 5:]
     printed = output_of(SCRIPT, "w7 w9 ", "--model", folder, "--tokens", "4")
     assert printed.split() == [WORDS[token] for token in answer]
+
+
+def test_a_config_from_before_transformers_5_gives_the_same_logits(saved, tmp_path):
+    config = json.loads((saved[0] / "config.json").read_text())
+    config |= {"rope_theta": config.pop("rope_parameters")["rope_theta"], "rope_scaling": None}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    shutil.copy(saved[0] / "model.safetensors", tmp_path)
+    old, new = (example.Llama(folder, 3)([5, 6, 7]) for folder in (tmp_path, saved[0]))
+    np.testing.assert_array_equal(old, new)
+
+
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [
+        ({"model_type": "gpt2"}, "model_type is 'gpt2'; it must be 'llama'"),
+        ({"attention_bias": True}, "attention_bias is True"),
+        ({"hidden_act": "gelu"}, "hidden_act is 'gelu'"),
+        ({"rope_scaling": {"factor": 2}}, "rope_scaling is"),
+        ({"rope_parameters": {"rope_type": "llama3"}}, "rope_type is 'llama3'"),
+    ],
+)
+def test_another_architecture_is_refused(tmp_path, setting, message):
+    (tmp_path / "config.json").write_text(json.dumps(setting))
+    with pytest.raises(ValueError, match=message):
+        example.Llama(tmp_path, 1)
 
 
 def test_sampling_follows_the_softmax_and_stops_at_the_end_token():
