@@ -86,7 +86,10 @@ def _widened(targets: object) -> object:
     """Return Python's and NumPy's integers as int64, and anything else as it is."""
     if not isinstance(targets, np.ndarray | np.generic | int | list | tuple):
         return targets
-    array = np.asanyarray(targets)
+    try:
+        array = np.asanyarray(targets)
+    except ValueError as error:
+        raise ValueError("targets is ragged; it must have one class for each row") from error
     integers = array.dtype.kind in "iu" and np.can_cast(array.dtype, np.int64)
     return array.astype(np.int64, copy=False) if integers or array.size == 0 else array
 

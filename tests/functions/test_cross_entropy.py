@@ -134,6 +134,14 @@ def test_a_row_of_minus_infinity_is_as_softmax_has_it(backend, dtype):
         assert_identical(grad, array_of(expected, dtype))
 
 
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+def test_minus_infinity_takes_no_part_in_a_row_of_nans(backend, value):
+    grad = array_of([[value, 1, -np.inf]] * 2, BFLOAT16)
+    loss = backend.cross_entropy(grad, np.array([1, 2]), grad=grad)
+    assert_identical(loss, array_of([np.nan, np.inf], FLOAT32))
+    assert_identical(grad, array_of([[np.nan, np.nan, 0], [np.nan, np.nan, -1]], BFLOAT16))
+
+
 def test_ignore_index_may_be_a_class(backend):
     logits, grad = normal((3, 5), BFLOAT16), full((3, 5), 7, BFLOAT16)
     loss = backend.cross_entropy(logits, np.array([0, 2, 0]), ignore_index=0, grad=grad)
@@ -214,6 +222,8 @@ X = np.ones((2, 3), BFLOAT16)
     [
         (X, {"targets": [0.0, 1.0]}, TypeError, "targets has dtype float64.*int64"),
         (X, {"targets": [[0], [1]]}, ValueError, r"targets has shape \(2, 1\).*\(2,\)"),
+        (X, {"targets": [[0], [1, 2]]}, ValueError, "targets is ragged"),
+        (X, {"targets": np.zeros(2, np.uint64)}, TypeError, "targets has dtype uint64.*int64"),
         (X[0], {"targets": 3}, ValueError, "targets is 3"),
         (X[0, 0], {"targets": 0}, ValueError, "logits has no axes"),
         (X[:, :0], {}, ValueError, "logits has no classes"),
