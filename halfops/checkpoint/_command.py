@@ -164,7 +164,8 @@ def main(argv: list[str] | None = None, *, as_example: bool = False) -> int:
     """Runs the command and returns its exit status.
 
     With `as_example` it keeps the promises of examples/checkpoint.py: the output is one file, which
-    may replace an input, and what it prints has no further columns or lines.
+    may replace an input, `stats` lists tensors as they are stored, and what it prints has no
+    further columns or lines.
     """
     arguments = _parse(argv, None if as_example else "halfops")
     arguments.as_example = as_example

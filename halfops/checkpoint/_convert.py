@@ -81,6 +81,8 @@ def run(arguments: argparse.Namespace) -> int:
     [model], destination = _model.open_all(arguments)
     chosen = _choose(model, arguments)
     quantizer = None if arguments.to in _KINDS else Quantizer(model, arguments.to, chosen)
+    if quantizer and destination.is_folder and (not model.folder or model.config is None):
+        warn(f"{model.source} brings no config.json, so nothing will tell a loader of the scales")
     errors = {name: RoundingError() for name in model.tensors}
     kinds, jobs = {}, []
     with Progress(model.tensors.values()) as progress:

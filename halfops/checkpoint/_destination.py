@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from halfops.checkpoint._errors import CheckpointError, reason
-from halfops.checkpoint._files import CONFIG, Files
+from halfops.checkpoint._files import CONFIG, MODULES, Files
 
 
 def _sync(path: Path) -> None:
@@ -38,9 +38,11 @@ class Destination:
         self, path: Path, inputs: Sequence[Files], *, is_folder: bool = False, force: bool = False
     ) -> None:
         self.path, self.is_folder, self._force = path, is_folder, force
-        self._target = path.resolve() if is_folder else path
+        self._target = Path(os.path.realpath(path)) if is_folder else path
         if not self._target.parent.is_dir():
             raise self._refusal(f"there is no folder {path.parent}")
+        if is_folder and self._target.is_symlink():
+            raise self._refusal("it is a link that leads to itself")
         if not path.exists():
             return
         if path.is_dir() != is_folder or not (is_folder or path.is_file()):
@@ -49,6 +51,7 @@ class Destination:
         for files in inputs:
             read = [*files.shards, *([files.index] if files.index else [])]
             read += [files.folder / CONFIG] if files.folder else []
+            read += files.folder.glob(f"{MODULES}/*.safetensors") if files.folder else []
             if any(each.exists() and _holds(path, each) for each in read):
                 raise self._refusal(f"that would overwrite the input {files.source}")
         if is_folder:

@@ -9,6 +9,7 @@ from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
+from halfops.checkpoint._console import warn
 from halfops.checkpoint._errors import CheckpointError, reason
 from halfops.checkpoint._tensors import Stored
 
@@ -146,6 +147,8 @@ class Files:
         elif index := self._find_index(path):
             self.index, listed = index, _read_index(index)
             self.shards = sorted({path / shard for shard in listed.values()})
+            if (path / WEIGHTS).exists() and path / WEIGHTS not in self.shards:
+                warn(f"reading the shards that {index} lists; transformers reads {WEIGHTS} instead")
         elif (path / WEIGHTS).exists():
             self.shards = [path / WEIGHTS]
         else:

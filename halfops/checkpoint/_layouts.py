@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Any
 
 import numpy as np
@@ -31,7 +31,11 @@ _FOREIGN = {
     "bitsandbytes": re.compile(r"\.(SCB|weight\.absmax|quant_state\.bitsandbytes\w*)$"),
     "EXL2": re.compile(r"\.q_invperm$"),
     "HQQ": re.compile(r"\.W_q$"),
+    "quanto": re.compile(r"\.weight\._data($|\.)"),
+    # Its NVFP4 has ModelOpt's names and shapes, with the values in another order.
+    "ComfyUI": re.compile(r"\.comfy_quant$"),
 }
+_COMFYUI_METADATA = "_quantization_metadata"
 # What quantizes activations and the KV cache. It has no use beside weights that are not quantized.
 _RUNTIME_SCALES = re.compile(
     r"(^|[._])((input|output|activation|[qkv]|kv|prob)_(global_)?scale(_ub)?"
@@ -42,12 +46,12 @@ _ALL = "give the folder of all shards"
 _ELEMENTS = {"F8_E4M3": "fp8", "F8_E5M2": "fp8_e5m2"}
 
 
-def _objects(value: Any) -> Iterator[dict[str, Any]]:
+def json_objects(value: Any) -> Iterator[dict[str, Any]]:
     """Each JSON object in a value, at any depth of objects."""
     if isinstance(value, dict):
         yield value
         for each in value.values():
-            yield from _objects(each)
+            yield from json_objects(each)
 
 
 def _unknown(where: object, layout: str) -> CheckpointError:
@@ -68,6 +72,17 @@ def _number(stored: Stored | None) -> float:
             f"{_place(stored)} is {stored.kind} of shape {stored.shape}; it must be one float"
         )
     return float(stored.read(next(pieces(stored.shape)))[0, 0])
+
+
+def _is_runtime(x: Stored, weights: Container[str]) -> bool:
+    """Some parameters have such names too, like the vector `correct_output_scale` of Gemma 3n."""
+    if not (match := _RUNTIME_SCALES.search(x.name)):
+        return False
+    owner = x.name[: match.start()]
+    if any(owner + end in weights for end in ("", ".weight", "_weight")):
+        return True
+    # One for the whole of a layer, or one for each head.
+    return match[1] != "_" and x.shape[-1:] in ((), (1,))
 
 
 def _guess_lengths(length: int, count: int) -> set[int]:
@@ -93,7 +108,11 @@ class Checkpoint(Files):
         weights = dict(filter(None, map(self._fold, self.stored.values())))
         self.dropped: list[str] = []
         if weights:
-            self.dropped = sorted(filter(_RUNTIME_SCALES.search, self._rest))
+            if not self.folder:
+                self._check_config()
+            if _COMFYUI_METADATA in self.metadata:
+                raise _unknown(source, "ComfyUI")
+            self.dropped = sorted(x.name for x in self._rest.values() if _is_runtime(x, weights))
             for name in self.dropped:
                 del self._rest[name]
         self._check_rest(bool(weights))
@@ -103,7 +122,7 @@ class Checkpoint(Files):
 
     @functools.cached_property
     def config(self) -> dict[str, Any] | None:
-        """A single file may lie beside any config.json, so that is read only if it has float8."""
+        """A single file may lie beside any config.json, so that is read only if it is narrow."""
         path = self._home / CONFIG
         return read_json(path) if path.exists() or path.is_symlink() else None
 
@@ -117,7 +136,7 @@ class Checkpoint(Files):
     def _quantization(self) -> list[dict[str, Any]]:
         found = (
             each.get(key)
-            for each in _objects(self.config)
+            for each in json_objects(self.config)
             for key in ("quantization_config", "compression_config")
         )
         return [each for each in found if each and isinstance(each, dict)]
@@ -133,13 +152,13 @@ class Checkpoint(Files):
                 extra = each.get(key)
                 if extra and isinstance(extra, dict) and extra.get("format") != "dense":
                     raise _unknown(where, f"compressed-tensors' {key}")
-            for part in _objects(each):
+            for part in json_objects(each):
                 weights = part.get("weights")
                 if isinstance(weights, dict) and weights.get("type", "float") != "float":
                     raise _unknown(where, f"{weights['type']}{weights.get('num_bits', '')} weights")
         if (self._home / MODELOPT_CONFIG).exists():
             settings.append(read_json(self._home / MODELOPT_CONFIG))
-        for part in (part for each in settings for part in _objects(each)):
+        for part in (part for each in settings for part in json_objects(each)):
             if re.search("AWQ|SVD|INT", algorithm := str(part.get("quant_algo"))):
                 raise _unknown(self._home, f"ModelOpt's {algorithm}")
 
@@ -171,6 +190,8 @@ class Checkpoint(Files):
             if scale and (is_weight or scale.startswith(x.name)):
                 mlx = x.kind == "U32" and scale.endswith(".scales")
                 raise _unknown(_place(x), "MLX" if mlx else f"{x.kind} elements and {scale}")
+            if x.kind == "U8" and re.search("bias|mask", leaf):
+                continue  # The causal masks of GPT-NeoX and its like.
             is_packed = leaf == "weight_packed" or (leaf.endswith("_blocks") and x.shape[-1] == 16)
             if (x.kind == "U8" and is_packed) or (quantized and x.kind in ("U8", *FLOAT8)):
                 raise CheckpointError(f"{_place(x)} is quantized, and its scale is missing; {_ALL}")
@@ -244,7 +265,7 @@ class Checkpoint(Files):
     @functools.cached_property
     def _stated_blocks(self) -> list[tuple[int, int]]:
         stated = []
-        for part in (part for each in self._quantization() for part in _objects(each)):
+        for part in (part for each in self._quantization() for part in json_objects(each)):
             for key in "weight_block_size", "block_structure", "group_size":
                 match part.get(key):
                     case [int(down), int(across)] if down > 0 < across:

@@ -1,6 +1,7 @@
 """The picture of `stats --plot`: for each tensor, a row that shows where its magnitudes lie."""
 
 import warnings
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
@@ -10,8 +11,8 @@ from matplotlib.figure import Figure
 import halfops
 from halfops.checkpoint._destination import Destination
 from halfops.checkpoint._errors import CheckpointError, printable
-from halfops.checkpoint._layouts import Checkpoint
-from halfops.checkpoint._tensors import BFLOAT16, Array
+from halfops.checkpoint._files import Files
+from halfops.checkpoint._tensors import BFLOAT16, Array, Tensor
 
 _FORMATS = ("png", "svg", "pdf")
 # With more tensors than this, neighbours share a row.
@@ -28,11 +29,11 @@ def _label(text: str) -> str:
 
 
 class Plot:
-    def __init__(self, path: Path, model: Checkpoint) -> None:
+    def __init__(self, path: Path, model: Files, tensors: Mapping[str, Tensor]) -> None:
         self._format = path.suffix[1:].lower()
         if self._format not in _FORMATS:
             raise CheckpointError(f"--plot is {path}; it must end in .png, .svg or .pdf")
-        names = [name for name, tensor in model.tensors.items() if tensor.is_float]
+        names = [name for name, tensor in tensors.items() if tensor.is_float]
         if not names:
             raise CheckpointError(f"{model.source} has no float tensor to plot")
         self._destination, self._title = Destination(path, [model]), model.source

@@ -11,20 +11,22 @@ import numpy as np
 import halfops
 from halfops.checkpoint._console import Progress
 from halfops.checkpoint._errors import CheckpointError
-from halfops.checkpoint._layouts import Checkpoint
+from halfops.checkpoint._layouts import Checkpoint, json_objects
 from halfops.checkpoint._shard import Entry
 from halfops.checkpoint._tensors import FLOAT32, Array, Piece, Tensor, pieces
 
 # A file does not say what kind of layer a matrix belongs to, so its name has to.
 _TABLES = re.compile(
-    r"(^|\.)([^.]*(embed|_emb)[^.]*|emb|wte|wpe|shared|relative_attention_bias|[^.]*norm)(\.\d+)?$"
+    r"(^|\.)([^.]*(embed|_emb)[^.]*|[^.]*(norm|relative_attention_bias|_tokens?)|emb|wte|wpe|shared"
+    r"|codebook|queries_features|query_feat|transformer\.w)(\.\d+)?$"
 )
 _HEADS_AND_ROUTERS = re.compile(
     r"(^|\.)(lm_head|head|classifier|score|proj_out|router|gate|shared_expert_gate)(\.|$)|^output$"
 )
 # Linear layers whose weight may be that of the embedding, and so in no file.
 _TIED_HEADS = ["lm_head", "lm_head.decoder", "cls.predictions.decoder", "proj_out"]
-_TIED_HEADS += ["vocab_projector", "output_projection"]
+_TIED_HEADS += ["vocab_projector", "output_projection", "decoder", "generator_lm_head", "lm_loss"]
+_TIED_HEADS += ["pred_layer.proj", "lm_head.out_proj", "embed_out", "ctc_head", "head", "output"]
 # Their layers are transformers' Conv1D, which compressed-tensors does not load.
 _CONV1D_MODELS = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer")
 # Servers join these layers into one matrix, which has one global scale.
@@ -57,11 +59,12 @@ def _is_matrix(name: str, tensor: Tensor) -> bool:
 
 def linear_weights(model: Checkpoint) -> list[str]:
     config = (model.folder and model.config) or {}
-    if config.get("model_type") in _CONV1D_MODELS:
-        raise CheckpointError(
-            f"{model.source} is a {config['model_type']} model, whose Conv1D layers "
-            "compressed-tensors cannot load once they are quantized"
-        )
+    for part in json_objects(config):
+        if part.get("model_type") in _CONV1D_MODELS:
+            raise CheckpointError(
+                f"{model.source} holds a {part['model_type']} model, whose Conv1D layers "
+                "compressed-tensors cannot load once they are quantized"
+            )
     return [
         name
         for name, tensor in model.tensors.items()
@@ -76,6 +79,25 @@ def is_sensitive(name: str) -> bool:
 
 def fits(tensor: Tensor, scheme: str) -> bool:
     return scheme == "fp8" or tensor.shape[1] % _GROUP == 0
+
+
+def _endings(layer: str) -> list[tuple[str, ...]]:
+    """From the shortest on, and without the parts named `model`, which come and go."""
+    parts = [part for part in layer.split(".") if part != "model"]
+    return [tuple(parts[-count:]) for count in range(1, len(parts) + 1)]
+
+
+def _ignore_list(plain: set[str], quantized: set[str]) -> list[str]:
+    """The layers that a loader must not take for quantized: by name, and by how their names end.
+
+    transformers looks them up after it has renamed them, as `visual` to `model.visual`.
+    """
+    taken = {ending for layer in quantized for ending in _endings(layer)}
+    endings = {_endings(head)[-1] for head in _TIED_HEADS} - taken
+    for layer in plain:
+        endings.update([ending for ending in _endings(layer) if ending not in taken][:1])
+    choices = "|".join(r"(\.model)*\.".join(map(re.escape, x)) for x in sorted(endings))
+    return [*sorted((plain | {*_TIED_HEADS}) - quantized), rf"re:(.*\.)?({choices})$"]
 
 
 class Quantizer:
@@ -93,8 +115,8 @@ class Quantizer:
 
     def config(self) -> dict[str, Any]:
         tensors = self._model.tensors
-        ignored = {_layer(name) for name, x in tensors.items() if _is_matrix(name, x)}
-        ignored = (ignored | {*_TIED_HEADS}) - {*map(_layer, self._names)}
+        matrices = {_layer(name) for name, x in tensors.items() if _is_matrix(name, x)}
+        quantized = {*map(_layer, self._names)}
         weights = {"type": "float", "symmetric": True, "dynamic": False} | _WEIGHTS[self._scheme]
         group = {"targets": ["Linear"], "weights": weights, "input_activations": None}
         return {
@@ -102,7 +124,7 @@ class Quantizer:
             "quantization_status": "compressed",
             "format": _FORMATS[self._scheme],
             "config_groups": {"group_0": group | {"format": _FORMATS[self._scheme]}},
-            "ignore": sorted(ignored),
+            "ignore": _ignore_list(matrices - quantized, quantized),
         }
 
     def entries(self, name: str) -> list[Entry]:

@@ -2,15 +2,17 @@
 
 import argparse
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 import halfops
 from halfops.checkpoint._console import Progress, Table, print_json, shape_text
+from halfops.checkpoint._files import Files
 from halfops.checkpoint._layouts import Checkpoint
 from halfops.checkpoint._rounding_error import norm
-from halfops.checkpoint._tensors import DTYPES, Array
+from halfops.checkpoint._tensors import DTYPES, Array, Tensor
 
 _COLUMNS = {"dtype": "7", "shape": ">14", "mean": ">13", "std": ">13", "norm": ">13"}
 _COLUMNS |= {"non-finite": ">10", "min": ">13", "max": ">13"}
@@ -63,17 +65,24 @@ class _Figures:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    model = Checkpoint(*arguments.checkpoints)
+    model: Files
+    tensors: Mapping[str, Tensor]
+    if arguments.as_example:
+        model = Files(*arguments.checkpoints)
+        tensors = dict(sorted(model.stored.items()))
+    else:
+        model = Checkpoint(*arguments.checkpoints)
+        tensors = model.tensors
     plot = None
     if arguments.plot:
         from halfops.checkpoint._plot import Plot
 
-        plot = Plot(arguments.plot, model)
+        plot = Plot(arguments.plot, model, tensors)
     columns = dict([*_COLUMNS.items()][: _EXAMPLE_COLUMNS if arguments.as_example else None])
-    table = None if arguments.json else Table(model.tensors, columns)
+    table = None if arguments.json else Table(tensors, columns)
     rows: dict[str, Any] = {}
-    with Progress(model.tensors.values()) as progress:
-        for name, tensor in model.tensors.items():
+    with Progress(tensors.values()) as progress:
+        for name, tensor in tensors.items():
             is_integer = tensor.kind in DTYPES and DTYPES[tensor.kind].kind in "biu"
             row: dict[str, Any] = dict.fromkeys(_FIGURES)
             if tensor.is_float or (is_integer and not arguments.as_example):

@@ -1,6 +1,7 @@
 """`halfops convert` and `halfops merge`: the values, the report and the model around them."""
 
 import json
+import re
 from fractions import Fraction
 from pathlib import Path
 
@@ -168,9 +169,37 @@ def test_what_cannot_be_quantized(tensors, options, words, run, tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["in"]
 
 
-def test_conv1d_layers_are_not_taken_for_linear_ones(run):
-    save_model("in", {"h.0.attn.c_attn.weight": normal((4, 16))}, config={"model_type": "gpt2"})
+@pytest.mark.parametrize("config", [{"model_type": "gpt2"}, {"decoder": {"model_type": "gpt2"}}])
+def test_conv1d_layers_are_not_taken_for_linear_ones(config, run):
+    save_model("in", {"h.0.attn.c_attn.weight": normal((4, 16))}, config=config)
     assert "Conv1D" in run("convert in --to fp8 -o out")[2]
+
+
+def test_embeddings_of_other_names_are_not_quantized(run):
+    layers = ["a", "attn.global_relative_attention_bias", "vq.codebook", "decoder.mask_tokens"]
+    save("in", {f"{layer}.weight": normal((4, 16)) for layer in layers})
+    assert run("convert in --to fp8 -o out")[0] == 0
+    assert [name for name, x in load("out").items() if x.dtype == E4M3] == ["a.weight"]
+
+
+@pytest.mark.parametrize("excluded", ["vision_tower", "language_model"])
+def test_excluded_layers_are_known_after_transformers_renames_them(excluded, run):
+    renamed = {
+        "vision_tower.vision_model.encoder.layers.0.q": "model.vision_tower.encoder.layers.0.q",
+        "language_model.model.layers.0.q": "model.language_model.layers.0.q",
+    }
+    save_model("in", {f"{layer}.weight": normal((4, 16)) for layer in renamed}, config={})
+    assert run(f"convert in --to fp8 --exclude {excluded} -o out")[0] == 0
+    pattern = config_of("out")["quantization_config"]["ignore"][-1].removeprefix("re:")
+    for old, new in renamed.items():
+        assert bool(re.match(pattern, old)) == bool(re.match(pattern, new)) == (excluded in old)
+
+
+def test_a_quantized_folder_without_a_config_gets_a_warning(run):
+    save_model("adapter", {"q.lora_A.weight": normal((4, 16))})
+    save_model("model", {"q.weight": normal((4, 16))}, config={})
+    assert "adapter brings no config.json" in run("convert adapter --to fp8 -o a")[2]
+    assert run("convert model --to fp8 -o b")[2] == ""
 
 
 def test_one_quantization_becomes_another(run):

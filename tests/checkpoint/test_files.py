@@ -90,6 +90,14 @@ def test_json_as_windows_saves_it(encoding, model, run):
     assert sorted(contents("out").values()) == sorted(contents("clean").values())
 
 
+def test_an_index_beside_a_whole_model_gets_a_warning(model, run):
+    status, out, err = run("stats in")
+    assert (status, err) == (0, "")
+    save(model / "model.safetensors", {"newer": normal(3)})
+    assert run("stats in")[:2] == (0, out)
+    assert "transformers reads model.safetensors instead" in run("stats in")[2]
+
+
 def test_the_hidden_files_of_macos_are_no_shards(model, run):
     (model / INDEX).unlink()
     (model / f"._{FIRST}").write_bytes(b"\0\5\26\7")
@@ -125,6 +133,8 @@ def test_a_model_by_name_is_fetched_as_far_as_needed(model, run, monkeypatch):
         ("convert in -o link --force", "would overwrite the input in"),
         (f"convert in -o in/{FIRST}", "would overwrite the input in"),
         (f"convert in/{FIRST} -o in --force", "would overwrite the input"),
+        ("convert in -o in/2_Dense --force", "would overwrite the input in"),
+        ("convert in -o loop", "it is a link that leads to itself"),
         ("convert file -o ./file", "would overwrite the input file"),
         ("merge file other -o other", "would overwrite the input other"),
         ("convert in -o old", "it exists; --force replaces it"),
@@ -138,6 +148,8 @@ def test_what_is_never_overwritten(line, words, model, run):
         save(name, {"a": normal(3)})
     save_model("old", {"a": normal(3)})
     Path("link").symlink_to("in")
+    Path("loop").symlink_to("loop")
+    save_model("in/2_Dense", {"a": normal(3)})
     Path("documents").mkdir()
     Path("documents/thesis.txt").write_text("mine")
     assert_refused(run, line, words)

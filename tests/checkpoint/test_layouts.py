@@ -12,9 +12,11 @@ from checkpoints import (
     normal,
     report_of,
     save,
+    save_file,
     save_layout,
     save_model,
 )
+from halfops.checkpoint import _command
 
 FP8, ONE = normal((4, 32), E4M3), np.ones(1, np.float32)
 BYTES, WORDS = np.ones((4, 16), np.uint8), np.ones((4, 4), np.int32)
@@ -84,6 +86,8 @@ def test_scales_of_activations_go_with_the_quantization(run):
         ({"qweight": WORDS, "g_idx": WORDS, "scales": ONE}, None, "with GPTQ,"),
         ({"qweight": WORDS, "qzeros": WORDS, "scales": ONE}, None, "GPTQ or AWQ"),
         ({"weight": BYTES, "weight.absmax": ONE}, None, "bitsandbytes"),
+        ({"weight._data": BYTES.view("i1"), "weight._scale": ONE}, None, "with quanto"),
+        ({"weight": FP8, "weight_scale": ONE, "comfy_quant": BYTES[0]}, None, "with ComfyUI"),
         ({"weight": WORDS.view("u4"), "scales": ONE, "biases": ONE}, None, "MLX"),
         ({"weight_packed": WORDS, "weight_scale": ONE}, None, "I32 elements and a.weight_scale"),
         ({"weight": BYTES.view("i1"), "weight_scale": ONE}, None, "I8 elements"),
@@ -115,3 +119,37 @@ def test_what_it_does_not_know_is_refused(tensors, quantization, words, run, tmp
         assert (status, out, err.count("\n")) == (1 + line.startswith("diff"), "", 1)
         assert words in err
     assert [path.name for path in tmp_path.iterdir()] == ["in"]
+
+
+@pytest.mark.parametrize("to", ["fp8", "nvfp4"])
+def test_parameters_and_masks_are_not_taken_for_parts_of_a_layout(to, run):
+    kept = dict.fromkeys(["altup.correct_output_scale", "attn.q_scale"], normal(8, BF16))
+    kept["attention.bias"] = np.tril(np.ones((1, 1, 4, 4), np.uint8))
+    save_model("in", kept | {"a.weight": normal((4, 32), BF16)}, config={})
+    assert run(f"convert in --to {to} -o q")[0] == run("convert q -o out")[0] == 0
+    assert_same_bits({name: x for name, x in load("out").items() if name != "a.weight"}, kept)
+
+
+def test_scales_for_each_expert_or_head_are_dropped(run):
+    scales = {"w2_input_scale": normal(3), "attn.k_scale": normal((2, 1, 1))}
+    save("in", {"w2_weight": FP8, "w2_weight_scale": ONE} | scales)
+    assert report_of(run, "convert in -o out")["dropped"] == sorted(scales)
+
+
+def test_a_single_file_that_only_looks_like_a_known_layout(run):
+    stored = LAYOUTS["modelopt nvfp4"][0]
+    save_file(stored, "comfy", {"_quantization_metadata": "{}"})
+    assert "comfy is quantized with ComfyUI" in run("convert comfy -o out")[2]
+    rotated = {"quantization_config": {"transform_config": {"config_groups": 1}}}
+    [file] = save_model("in", stored, config=rotated).glob("*.safetensors")
+    assert "transform_config" in run(f"convert {file} -o out")[2]
+
+
+def test_the_example_lists_any_layout_as_it_is_stored(run, capsys):
+    config = {"quantization_config": {"quant_method": "gptq"}}
+    save_model("in", {"a.qweight": WORDS, "a.scales": ONE}, config=config)
+    assert _command.main(["stats", "in"], as_example=True) == 0
+    assert [line.split()[:4] for line in capsys.readouterr().out.splitlines()[1:]] == [
+        ["a.qweight", "I32", "4x4", "-"],
+        ["a.scales", "F32", "1", "1.000000e+00"],
+    ]

@@ -77,6 +77,19 @@ def test_quantized_output_loads_in_transformers(to, tied, torch, run):
         torch.testing.assert_close(weights[name], x, rtol=2**-7, atol=0)
 
 
+@pytest.mark.parametrize("options", ["--exclude vision_tower", "--exclude language_model"])
+def test_a_model_that_is_renamed_on_loading_keeps_its_excluded_layers(options, torch, run):
+    transformers = peer("transformers")
+    config = transformers.LlavaConfig(
+        vision_config=transformers.CLIPVisionConfig(**SIZES, image_size=16, patch_size=8),
+        text_config=transformers.LlamaConfig(**SIZES),
+    )
+    kind = transformers.LlavaForConditionalGeneration
+    kind(config).bfloat16().save_pretrained("in")
+    assert run(f"convert in --to fp8 {options} -o q")[0] == 0
+    assert not any(kind.from_pretrained("q", output_loading_info=True)[1].values())
+
+
 @pytest.mark.parametrize("options", ["fp8", "nvfp4"])
 def test_experts_load_unless_the_command_warns(options, torch, run):
     tiny(torch, "mixtral", num_local_experts=2).save_pretrained("in")
