@@ -46,7 +46,20 @@ class Algorithm:
 
     def checked(self, options: Mapping[str, Any], checks: Checks = CHECKS) -> Options:
         """Return this algorithm's options as plain Python values."""
-        return {name: checks[name](name, options[name]) for name in self.option_names}
+        plain = {name: checks[name](name, options[name]) for name in self.option_names}
+        self.check_together(plain)
+        return plain
+
+    def check_together(self, options: Options) -> None:
+        """Blocks hold Adam's mean over the root of its squares, under one scale. If the root fades
+        faster, that ratio has no bound, and one element's would throw the other 31 far off."""
+        if options["state_dtype"] == "int8" and self.rule == "adam":
+            first, second = betas = options["betas"]
+            if first**2 > second:
+                raise ValueError(
+                    f"betas is {betas!r}; with an int8 state, betas[1] must be at least "
+                    "betas[0] ** 2. Raise it, or use state_dtype='bfloat16'"
+                )
 
     @cached_property
     def array_names(self) -> tuple[str, ...]:

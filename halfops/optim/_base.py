@@ -219,6 +219,7 @@ class Optimizer(_clipping.Record):
         return {key: grads[key] for key in keys}
 
     def _array_dtypes(self, options: Options, key: Any) -> dict[str, str]:
+        self._algorithm.check_together(options)
         return self._algorithm.array_dtypes(options, self._layouts[key][1], lambda: _label(key))
 
     def _new_arrays(self, key: Any, dtypes: dict[str, str], values: Mapping[str, Any]) -> State:

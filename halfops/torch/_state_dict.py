@@ -15,6 +15,7 @@ from torch import Tensor
 
 from halfops.optim import _options, _stored
 from halfops.optim._algorithms import Algorithm, State
+from halfops.optim._blocks import in_blocks
 from halfops.optim._options import Options
 from halfops.torch import _blocks, _foreign, _shards, _state
 from halfops.torch._batches import Labels
@@ -39,7 +40,7 @@ def make_portable(algorithm: Algorithm, groups: list[Group], packed: dict[str, A
         for param, key in zip(group["params"], stored["params"], strict=True):
             if key not in states:
                 continue
-            state = _state.upgraded(states[key])
+            state = _completed(algorithm, group, param, states[key])
             state = _blocks.as_group_asks(algorithm, group, param, state)
             # Neither gloo nor NCCL carries int16, and the first FSDP wants one dtype in a state.
             all_wide = state_dtype == "float32" or (
@@ -48,9 +49,27 @@ def make_portable(algorithm: Algorithm, groups: list[Group], packed: dict[str, A
             wide = {
                 name: state[name].float()
                 for name in (algorithm.array_names if all_wide else ("remainder",))
-                if name in state and state[name].dtype is not torch.float32
+                if state.get(name) is not None and state[name].dtype is not torch.float32
             }
             states[key] = state | wide if wide else state
+
+
+def _completed(algorithm: Algorithm, group: Group, param: Tensor, state: State) -> State:
+    """Return a state with every array that loading will ask for, as the next step would make it.
+
+    Since the parameter's last step, an option may have been set, or ZeRO may have put torch's state
+    in place.
+    """
+    if _foreign.is_blank(state):
+        return {}
+    state = _state.upgraded(_foreign.adopted(algorithm, group, state))
+    wanted = set(algorithm.moment_names(group))
+    if group["rounding"] == "remainder" and param.dtype is torch.bfloat16:
+        wanted.add("remainder")
+    if wanted <= state.keys():
+        return state
+    options = algorithm.checked(group, _options.SCHEDULED_CHECKS)
+    return _state.fitted(algorithm, options, param, state, lambda: "a parameter")
 
 
 @dataclass
@@ -129,6 +148,12 @@ class Reader:
         """Return a copy of one parameter's state, on its device and in its memory format."""
         _stored.require_keys(label, saved, ("step", *dtypes))
         known = "step", *self.algorithm.array_names
+        # Lion's moment has the name of Adam's first, but another encoding.
+        if "exp_avg_sq" not in known and in_blocks(saved.get("exp_avg_sq")):
+            raise ValueError(
+                f"{label} is an int8 state of Adam, which only Adam and AdamW can read; save it "
+                "with its group's state_dtype set to float32"
+            )
         state = {name: copy.deepcopy(saved[name]) for name in saved if name not in known}
         state["step"] = _state.count_tensor(f"{label}['step']", saved["step"]).clone()
         sharded = _shards.is_dtensor(param)

@@ -49,6 +49,21 @@ def test_same_bits_as_the_groups_of_halfops_torch(kind, named):
     assert_same_bits(arrays, map(from_tensor, tensors))
 
 
+def test_a_group_with_an_int8_state_resumes():
+    arrays, copies, grads = (random_arrays(seed, BF16, [(64, 70)] * 3) for seed in (0, 0, 1))
+    own = [{}, {"state_dtype": "int8", "rounding": "remainder"}]
+    unbroken = halfops.optim.AdamW(grouped(arrays, own))
+    unbroken.step(grads)
+    saved = unbroken.state_dict()
+    assert [saved[f"state/{i}/exp_avg"].dtype for i in range(3)] == [np.float32, np.int8, np.int8]
+    loaded = halfops.optim.AdamW(grouped(copies, [{}, {}]))
+    loaded.load_state_dict(saved)
+    loaded.load_float32_params(unbroken.float32_params())
+    for optimizer in unbroken, loaded:
+        optimizer.step(grads)
+    assert_same_bits(loaded.float32_params(), unbroken.float32_params())
+
+
 def test_each_group_is_clipped_by_the_norm_of_all():
     arrays = [np.zeros(1, np.float32) for _ in range(3)]
     optimizer = halfops.optim.SGD(grouped(arrays, [{"max_grad_norm": 1.0}, {}]), lr=1)

@@ -262,6 +262,58 @@ def test_a_group_can_change_its_state_dtype(before, after):
     assert_same_bits(changed.train([1]).arrays(), loaded.train([1]).arrays())
 
 
+@pytest.mark.parametrize("state_dtype", ["int8", "float32"])
+@pytest.mark.parametrize(
+    ("kind", "before", "after"),
+    [
+        ("SGD", {"momentum": 0, "dampening": 0.5}, {"momentum": 0.9}),
+        ("SGD", {"momentum": 0, "rounding": "remainder"}, {"momentum": 0.9}),
+        ("AdamW", {}, {"amsgrad": True}),
+        ("Lion", {}, {"rounding": "remainder"}),
+    ],
+)
+def test_a_state_saved_just_after_an_option_changed_resumes(kind, before, after, state_dtype):
+    run = begin(TorchRun, kind, state_dtype=state_dtype, **before).train([0])
+    run.optimizer.param_groups[0].update(after)
+    resumed = TorchRun(kind, run.weights())
+    resumed.load(run.save())
+    assert_same_bits(resumed.train([1]).arrays(), run.train([1]).arrays())
+
+
+@pytest.mark.parametrize("state_dtype", ["int8", "float32"])
+def test_the_buffers_of_torchs_sgd_are_saved_before_a_step(state_dtype):
+    """ZeRO loads a state by putting it in place."""
+    run, resumed = (begin(TorchRun, "SGD", state_dtype=state_dtype) for _ in range(2))
+    ones = run.torch.ones_like(run.params[0])
+    for param, buffer in zip(run.params, [ones.to_sparse(1), None], strict=False):
+        run.optimizer.state[param] = {"momentum_buffer": buffer}
+    resumed.load(run.save())
+    assert resumed.state(0)["step"] == 1
+    assert_same_bits(resumed.train([1]).arrays(), run.train([1]).arrays())
+
+
+@on_the_host
+def test_lion_refuses_the_blocks_of_adam(start):
+    saved = begin(start, "AdamW").train([0]).optimizer.state_dict()
+    with pytest.raises(ValueError, match=r"int8 state of Adam|exp_avg_sq'.*no place"):
+        begin(start, "Lion").optimizer.load_state_dict(saved)
+
+
+@on_the_host
+def test_betas_under_which_blocks_would_blow_up_are_refused(start):
+    message = r"betas is \(0.9, 0.5\); with an int8 state"
+    with pytest.raises(ValueError, match=message):
+        begin(start, "AdamW", betas=(0.9, 0.5))
+    plain = begin(start, "AdamW", betas=(0.9, 0.5), state_dtype="bfloat16").train([0])
+    with pytest.raises(ValueError, match=message):
+        plain.optimizer.load_state_dict(with_state_dtype(plain, "int8"))
+    group = {"params": plain.params, "betas": (0.9, 0.5)}
+    with pytest.raises(ValueError, match=message):
+        type(plain.optimizer)([group], state_dtype="int8")
+    for kind, betas in ("AdamW", (0, 0)), ("AdamW", (0.5, 0.25)), ("Lion", (0.9, 0.5)):
+        begin(start, kind, betas=betas).train([0])
+
+
 def test_amsgrad_can_be_turned_on_later():
     run = begin(TorchRun, "AdamW").train([0])
     run.optimizer.param_groups[0]["amsgrad"] = True

@@ -3,6 +3,7 @@
 import copy
 import importlib
 import pickle
+from functools import partial
 
 import pytest
 
@@ -27,12 +28,15 @@ def torch():
 class Training:
     """A model whose head is its embedding, with two groups and a schedule."""
 
-    def __init__(self, kind="AdamW", options=(), *, reentrant=None, tie="parameter", sparse=False):
+    def __init__(
+        self, kind="AdamW", options=(), *, reentrant=None, tie="parameter", sparse=False, width=8
+    ):
         self.torch = torch = peer("torch")
         torch.manual_seed(0)
         nn = torch.nn
-        blocks = [nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 8)) for _ in range(3)]
-        model = nn.Sequential(nn.Embedding(11, 8, sparse=sparse), *blocks, nn.Linear(8, 11))
+        square = partial(nn.Linear, width, width)
+        blocks = [nn.Sequential(square(), nn.Tanh(), square()) for _ in range(3)]
+        model = nn.Sequential(nn.Embedding(11, width, sparse=sparse), *blocks, nn.Linear(width, 11))
         self.model, self.reentrant, self.layers = model.bfloat16(), reentrant, list(model)
         if tie:
             weight = model[0].weight
@@ -88,6 +92,14 @@ def assert_same(one, other):
 def test_same_bits_as_ordinary_steps(kind, options, reentrant, tie):
     runs = [Training(kind, options, reentrant=reentrant, tie=tie) for _ in range(2)]
     assert_same(runs[0].in_backward(), runs[1].ordinary())
+
+
+@pytest.mark.parametrize(("kind", "options"), SETTINGS, ids=[kind for kind, _ in SETTINGS])
+def test_same_bits_with_an_int8_state(torch, kind, options):
+    runs = [Training(kind, options | {"state_dtype": "int8"}, width=65) for _ in range(2)]
+    assert_same(runs[0].in_backward(), runs[1].ordinary())
+    state = runs[0].optimizer.state[runs[0].params[1]]
+    assert torch.int8 in {entry.dtype for entry in state.values()}
 
 
 @pytest.mark.parametrize("kind", ["Adagrad", "SGD"])
