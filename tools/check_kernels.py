@@ -1,6 +1,8 @@
-"""Compiles the kernels for every architecture, and reads ptxas's reports. No kernel may use local
-memory on sm_90: for spilled registers, or for an array that did not stay in registers."""
+"""Compiles the kernels for every architecture, or for HALFOPS_CUDA_ARCHS, and reads ptxas's
+reports. No kernel may use local memory on sm_90: for spilled registers, or for an array that did
+not stay in registers."""
 
+import os
 import re
 import sys
 
@@ -9,13 +11,13 @@ from cuda_build import ARCHITECTURES, choose_architectures, compile_modules, fin
 SPILL_FREE = 90
 
 
-def problems(report: str) -> list[str]:
+def problems(report: str, numbers: list[int]) -> list[str]:
     # An entry's section runs to the next entry, and so includes the functions that it calls.
     _, *fields = re.split(r"Compiling entry function '(\w+)' for 'sm_(\d+)'", report)
     sections = {(fields[i], int(fields[i + 1])): fields[i + 2] for i in range(0, len(fields), 3)}
     kernels = sorted({kernel for kernel, _ in sections})
     found = [] if kernels else ["no kernel was compiled"]
-    for number in ARCHITECTURES:
+    for number in numbers:
         if any((kernel, number) not in sections for kernel in kernels):
             found.append(f"not compiled for sm_{number}")
     for kernel in kernels:
@@ -30,9 +32,12 @@ def main() -> int:
     if not (nvcc := find_nvcc()):
         raise SystemExit("this check needs nvcc, and HALFOPS_CUDA must not be 0")
     failed = False
-    for image in compile_modules(nvcc, choose_architectures(nvcc, "")):
-        found = problems(image.with_suffix(".log").read_text())
-        verdict = "; ".join(found) or "compiled for every architecture, all in registers"
+    wanted = os.environ.get("HALFOPS_CUDA_ARCHS", "").strip()
+    numbers = choose_architectures(nvcc, wanted)
+    required = sorted({*numbers, SPILL_FREE}) if wanted else ARCHITECTURES
+    for image in compile_modules(nvcc, numbers):
+        found = problems(image.with_suffix(".log").read_text(), required)
+        verdict = "; ".join(found) or f"compiled for {numbers}, all in registers"
         print(f"cuda/{image.stem}.cu: {verdict}")
         failed |= bool(found)
     return failed

@@ -190,7 +190,7 @@ static unsigned whole_strips_task(void *context, int64_t task) {
     float *heap = keeps && elements > STACK_KEPT
                       ? malloc((size_t)elements * sizeof *heap + HO_LINE_BYTES)
                       : NULL;
-    float *kept = heap                              ? heap + ho_bytes_to_line(heap) / sizeof *heap
+    float *kept = heap ? (float *)((char *)heap + ho_bytes_to_line(heap))
                   : keeps && elements <= STACK_KEPT ? few_kept
                                                     : NULL;
     const int64_t row = task * job->task_rows;

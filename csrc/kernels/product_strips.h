@@ -103,11 +103,11 @@ typedef void (*panel_kernel)(const ho_strip_product *strip, const char *panel, f
                                           float *to) {                                             \
         tile_rows(TAKE_##TAKE, (int)ho_min(vectors, PANEL_VECTORS), strip, panel, to);             \
     }
+#define EACH_WIDTH(X, TAKE) X(TAKE, 1) X(TAKE, 2) X(TAKE, 3) X(TAKE, 4)
+#define PANEL_ENTRY(TAKE, vectors) panel_##TAKE##_##vectors,
 #define PANEL_KERNELS(TAKE)                                                                        \
-    PANEL_KERNEL(TAKE, 1)                                                                          \
-    PANEL_KERNEL(TAKE, 2)                                                                          \
-    PANEL_KERNEL(TAKE, 3) PANEL_KERNEL(TAKE, 4) static const panel_kernel panels_##TAKE[] = {      \
-        panel_##TAKE##_1, panel_##TAKE##_2, panel_##TAKE##_3, panel_##TAKE##_4};
+    EACH_WIDTH(PANEL_KERNEL, TAKE)                                                                 \
+    static const panel_kernel panels_##TAKE[] = {EACH_WIDTH(PANEL_ENTRY, TAKE)};
 PANEL_KERNELS(FLOAT)
 PANEL_KERNELS(PAIR)
 PANEL_KERNELS(ODD)

@@ -107,7 +107,7 @@ int ho_call_place(ho_call *call, PyObject *device) {
                          "is on %s, but device is %R; pass device=None to compute where it is",
                          place_name(lives, here), device);
     }
-    for (Py_ssize_t i = 0; wanted != HO_HOST && i < call->count; i++) {
+    for (Py_ssize_t i = 0; first && wanted != HO_HOST && i < call->count; i++) {
         if (call->operands[i].needs_cpu) {
             return ho_refuse(
                 &call->operands[i], PyExc_TypeError,
