@@ -50,7 +50,7 @@ HO_COLD unsigned encode_range(const ho_cast *how, const ho_block *block, int64_t
         char padded[sizeof(vf)];
         uint32_t indices[HO_LANES];
         vu index;
-        if (HO_LANES == 1 || part == HO_LANES) {
+        if (part == HO_LANES || HO_LANES == 1) {
             index = block_indices(block, i);
         } else {
             /* Copies of an element raise nothing that it does not. */
@@ -79,7 +79,7 @@ HO_COLD unsigned encode_range(const ho_cast *how, const ho_block *block, int64_t
             flags |= vm_bits(vm_and(over, vf_le(vf_abs(x), most))) & ~invalid ? HO_FP_OVERFLOW : 0;
             flags |= vm_bits(tiny) & ~vm_bits(exact) & ~invalid ? HO_FP_UNDERFLOW : 0;
         }
-        if (HO_LANES == 1 || part == HO_LANES) {
+        if (part == HO_LANES || HO_LANES == 1) {
             vu_store_bytes(block->data[0] + i, code);
         } else {
             vu_store_bytes(padded, code);
