@@ -15,7 +15,13 @@ from processes import ROOT, output_of, python
 
 SCRIPT = ROOT / "examples/generate.py"
 example = SimpleNamespace(**runpy.run_path(str(SCRIPT)))
-pytestmark = pytest.mark.heavy
+# transformers imports the quantization libraries that it finds, and those warn about themselves.
+pytestmark = [
+    pytest.mark.heavy,
+    pytest.mark.filterwarnings(
+        "ignore::UserWarning", "ignore::FutureWarning", "ignore::DeprecationWarning"
+    ),
+]
 WORDS = ["?", *(f"w{number}" for number in range(1, 200))]
 
 

@@ -139,7 +139,8 @@ def test_tensor_that_is_not_plain_elements(kind):
 
 
 def test_dtype_that_numpy_lacks():
-    for dtype in torch.complex32, torch.bits16:
+    # Not complex32, which ml_dtypes gives to NumPy 2.5.
+    for dtype in torch.bits8, torch.bits16:
         with pytest.raises(TypeError, match=r"^x "):
             halfops.asarray(torch.empty(4, dtype=dtype))
 
