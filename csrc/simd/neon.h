@@ -100,7 +100,6 @@ HO_INLINE void vu_transpose(vu square[HO_LANES]) {
     square[2] = vzip1q_u32(even.val[1], odd.val[1]);
     square[3] = vzip2q_u32(even.val[1], odd.val[1]);
 }
-}
 HO_INLINE vu vu_even_lanes(vu a, vu b) { return vuzp1q_u32(a, b); }
 HO_INLINE vu vu_odd_lanes(vu a, vu b) { return vuzp2q_u32(a, b); }
 

@@ -20,6 +20,27 @@ static inline __m512i from_halves(__m256i low, __m256i high) {
     from_halves(_mm256_cvtepu16_epi32(_mm256_castsi256_si128(a)),                                  \
                 _mm256_cvtepu16_epi32(_mm256_extracti128_si256(a, 1)))
 
+#undef _mm512_cvtepu8_epi32
+#define _mm512_cvtepu8_epi32(a)                                                                    \
+    from_halves(_mm256_cvtepu8_epi32(a), _mm256_cvtepu8_epi32(_mm_srli_si128(a, 8)))
+
+#undef _mm512_cvtepu8_epi16
+#define _mm512_cvtepu8_epi16(a)                                                                    \
+    from_halves(_mm256_cvtepu8_epi16(_mm256_castsi256_si128(a)),                                   \
+                _mm256_cvtepu8_epi16(_mm256_extracti128_si256(a, 1)))
+
+#undef _mm512_cvtepi32_epi8
+static inline __m128i low_bytes(__m512i a) {
+    uint32_t words[16];
+    uint8_t bytes[16];
+    _mm512_storeu_si512(words, a);
+    for (int i = 0; i < 16; i++) {
+        bytes[i] = (uint8_t)words[i];
+    }
+    return _mm_loadu_si128((const __m128i *)bytes);
+}
+#define _mm512_cvtepi32_epi8(a) low_bytes(a)
+
 #undef _mm512_cvtph_ps
 #define _mm512_cvtph_ps(a)                                                                         \
     _mm512_castsi512_ps(                                                                           \
