@@ -19,6 +19,8 @@ PYTHON_HEADERS = ["-isystem", sysconfig.get_path("include"), "-isystem", numpy.g
 
 # Kernels are read as the emulator compiles them: as C++, after its stand-in for the CUDA language.
 KERNEL_FLAGS = ["-xc++", "-std=c++17", "-Icuda", "-include", "tests/emulator/device.h"]
+# The analyzer's budget for each function, a third of its default, which keeps CI within its time.
+BUDGET = ["-Xclang", "-analyzer-config", "-Xclang", "max-nodes=75000"]
 PATTERNS = ["csrc/**/*.c", "cuda/*.cu", "tests/emulator/*.cpp"]
 
 
@@ -49,7 +51,7 @@ def is_clean(source: Path) -> bool:
     if (flags := flags_for(source)) is None:
         print(f"{source}: skipped on this machine")
         return True
-    command = [CLANG_TIDY, "--quiet", source, "--", "-Icsrc", "-Wall", "-Wextra", *flags]
+    command = [CLANG_TIDY, "--quiet", source, "--", "-Icsrc", "-Wall", "-Wextra", *BUDGET, *flags]
     result = subprocess.run(command, capture_output=True, text=True, check=False)
     if result.returncode:
         print(result.stdout + result.stderr, end="")

@@ -25,7 +25,7 @@ static void accumulate(int64_t starts[RANKS]) {
 
 bool ho_sort_bytes(uint8_t *codes, int64_t count, const uint8_t *ranks) {
     if (count <= FEW) {
-        uint8_t given[FEW], keys[FEW], places[FEW];
+        uint8_t given[FEW], keys[FEW] = {0}, places[FEW];
         for (int64_t i = 0; i < count; i++) {
             keys[i] = ranks[given[i] = codes[i]];
         }
@@ -55,7 +55,7 @@ bool ho_argsort_bytes(const uint8_t *codes, intptr_t *indices, int64_t count,
                       const uint8_t *ranks) {
     if (count <= FEW) {
         intptr_t given[FEW];
-        uint8_t keys[FEW], places[FEW];
+        uint8_t keys[FEW] = {0}, places[FEW];
         for (int64_t i = 0; i < count; i++) {
             keys[i] = ranks[codes[given[i] = indices[i]]];
         }
