@@ -67,7 +67,7 @@ test-sanitized: build-sanitized $(call groups,test)
 test-pool-races:
 	@mkdir -p build
 	$(CC) -std=c11 -O2 -g -Wall -Wextra -Werror -fsanitize=thread -Icsrc -o build/pool_races \
-		tests/faults/pool_races.c $(addprefix csrc/runtime/,pool.c platform_posix.c platform_cpu.c)
+		tests/faults/pool_races.c $(addprefix csrc/runtime/,pool.c platform_posix.c platform_cpu.c) -lm
 	$$(setarch -R true 2>/dev/null && echo setarch -R) build/pool_races
 
 check-kernels: $(call groups,build)

@@ -114,9 +114,9 @@ HO_INLINE vu vu_load_part(const void *from, int64_t bytes) {
 }
 HO_INLINE void vu_store_part(void *to, vu a, int64_t bytes) { memcpy(to, &a, (size_t)bytes); }
 
-/* A vocabulary that defines HO_PAIR_DOT also has vh_load_zipped(low, high), which makes words of
- * HO_LANES consecutive 16-bit values from each, and vf_dot_pairs(a, b, sum). That is vf_fma of the
- * high halves as bfloat16 and then of the low ones, but with every subnormal input and result taken
+/* A vocabulary that defines HO_PAIR_DOT also has vh_load_zipped, which makes words of HO_LANES
+ * consecutive 16-bit values from each of two places, and vf_dot_pairs. That is vf_fma of the high
+ * halves as bfloat16 and then of the low ones, but with every subnormal input and result taken
  * for zero. It may run only where ho_cpu_has_fast_pair_dot. */
 
 /* A vocabulary that defines HO_STREAMING_STORES also has vu_store_streaming(to, a), an aligned
