@@ -285,7 +285,7 @@ def test_the_buffers_of_torchs_sgd_are_saved_before_a_step(state_dtype):
     """ZeRO loads a state by putting it in place."""
     run, resumed = (begin(TorchRun, "SGD", state_dtype=state_dtype) for _ in range(2))
     ones = run.torch.ones_like(run.params[0])
-    for param, buffer in zip(run.params, [ones.to_sparse(1), None], strict=False):
+    for param, buffer in zip(run.params[:2], [ones.to_sparse(1), None], strict=True):
         run.optimizer.state[param] = {"momentum_buffer": buffer}
     resumed.load(run.save())
     assert resumed.state(0)["step"] == 1
