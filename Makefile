@@ -54,7 +54,7 @@ build-sanitized: $(call groups,build)
 		$(BIN)/python setup.py -q build --build-lib build/sanitized
 
 include tests/emulator/rules.mk
-include tests/targets/rules.mk tests/targets/windows.mk
+include tests/targets/rules.mk $(wildcard tests/platforms/*.mk)
 
 test-cuda-emulated: build-sanitized $(EMULATOR)/libcuda.so.1 $(call groups,test)
 	HALFOPS_TEST_CUDA=emulated LD_LIBRARY_PATH=$(CURDIR)/$(EMULATOR) \

@@ -1,4 +1,6 @@
+import collections
 import contextlib
+import hashlib
 import signal
 
 import pytest
@@ -48,3 +50,23 @@ def backend(request):
     """Runs the test on each CPU target, on device arrays, and on host arrays staged to a GPU."""
     with contextlib.closing(open_backend(request.param)) as opened:
         yield opened
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--one-in",
+        type=int,
+        default=1,
+        metavar="N",
+        help="run a fixed sample of each test's cases: one in N, and at least one",
+    )
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    cases = collections.defaultdict(list)
+    for item in sorted(items, key=lambda item: hashlib.sha256(item.nodeid.encode()).digest()):
+        cases[item.nodeid.partition("[")[0]].append(item)
+    kept = {item for group in cases.values() for item in group[:: config.getoption("--one-in")]}
+    config.hook.pytest_deselected(items=[item for item in items if item not in kept])
+    items[:] = [item for item in items if item in kept]

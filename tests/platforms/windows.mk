@@ -16,7 +16,7 @@ $(WINDOWS)/cuda_images.c: tools/cuda_build.py
 	HALFOPS_CUDA=0 PYTHONPATH=tools $(PYTHON) -c \
 		"import cuda_build; cuda_build.write_embedding('$(WINDOWS)')"
 
-$(WINDOWS)/%.o: %.c tests/targets/windows.mk tools/c_flags.py
+$(WINDOWS)/%.o: %.c tests/platforms/windows.mk tools/c_flags.py
 	@mkdir -p $(@D)
 	$(WINDOWS_CC) $(call c_flags,$<) -O1 -c -o $@ $<
 
