@@ -118,7 +118,7 @@ def embedding_source() -> str:
     )
 
 
-def write_embedding(directory: str) -> str:
+def write_embedding(directory: str, cl: str | None = None) -> str:
     """Returns the path of the C file, which is touched only if it changes."""
     path, text = Path(directory, "cuda_images.c"), embedding_source()
     if not path.exists() or path.read_text() != text:

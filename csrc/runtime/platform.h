@@ -39,6 +39,8 @@ bool ho_is_resident(const void *address);
 
 /* NULL on failure. A library stays loaded for good. */
 void *ho_library_open(const char *name);
+/* The same, only if the process has loaded it already. */
+void *ho_library_loaded(const char *name);
 void *ho_library_symbol(void *library, const char *name);
 
 /* On x86-64 alone: whether the processor and the operating system can run each target. */

@@ -64,5 +64,6 @@ bool ho_is_resident(const void *address) {
 }
 
 void *ho_library_open(const char *name) { return dlopen(name, RTLD_NOW | RTLD_LOCAL); }
+void *ho_library_loaded(const char *name) { return dlopen(name, RTLD_NOW | RTLD_NOLOAD); }
 void *ho_library_symbol(void *library, const char *name) { return dlsym(library, name); }
 #endif
