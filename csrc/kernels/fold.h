@@ -265,6 +265,10 @@ HO_INLINE void fold_patch(ho_fold fold, ho_format format, ho_panel panel, int to
     }
     const char *row = panel.data + top * panel.stride;
     for (int i = top; i < bottom; i++) {
+#if HO_LANES == 1 && defined(__aarch64__)
+        /* Keeps GCC 12 from vectorising this loop, as its code skips every other 16-bit row. */
+        __asm__ volatile("");
+#endif
         HO_UNROLL
         for (int v = 0; v < vectors; v++) {
             const int64_t j = first + v * HO_LANES;
