@@ -19,9 +19,10 @@ HO_INLINE double norm_collect(sum_doubles lanes[NORM_DOUBLES]) {
     sum_doubles last = lanes[0];
     HO_UNROLL
     for (int level = 1; level <= 3; level++) {
+        const int half = SUM_LANES >> level;
         HO_UNROLL
-        for (int lane = 0; lane < SUM_LANES >> level; lane++) {
-            last[lane] += last[lane + (SUM_LANES >> level)];
+        for (int lane = 0; lane < half; lane++) {
+            last[lane] += last[lane + half];
         }
     }
     return last[0];
