@@ -70,7 +70,8 @@ def tame(dtype, shape, seed=0, exponent=0):
 
 
 def positive(x):
-    return (bits_of(x) & (1 << 8 * x.itemsize - 1) - 1).view(x.dtype)
+    width = {"float4": 4, "float6": 6}.get(x.dtype.name[:6], 8 * x.itemsize)
+    return (bits_of(x) & (1 << width - 1) - 1).view(x.dtype)
 
 
 def kinds(dtype, shape, seed=0):
