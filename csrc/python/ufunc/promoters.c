@@ -97,7 +97,8 @@ static int promote_ldexp(PyObject *ufunc, PyArray_DTypeMeta *const given[],
     PyArray_DTypeMeta *type = fixed[2] ? fixed[2] : &ho_bfloat16_dtype;
     answer(ufunc, given, fixed, chosen, type, type);
     if (!fixed[1]) {
-        Py_SETREF(chosen[1], NPY_DT_NewRef(number == NPY_INT32 ? given[1] : &PyArray_Int64DType));
+        const bool narrow = number == NPY_INT || number == NPY_INT32; /* On Windows, a long. */
+        Py_SETREF(chosen[1], NPY_DT_NewRef(narrow ? &PyArray_IntDType : &PyArray_Int64DType));
     }
     return 0;
 }

@@ -224,7 +224,7 @@ static PyArray_DTypeMeta *dtype_of_letter(char letter) {
     case '?': return &PyArray_BoolDType;
     case 'e': return &PyArray_HalfDType;
     case 'f': return &PyArray_FloatDType;
-    case 'i': return &PyArray_Int32DType;
+    case 'i': return &PyArray_IntDType;
     case 'q': return &PyArray_Int64DType;
     default: return &ho_bfloat16_dtype;
     }
