@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import errno
 import io
 import math
 import os
@@ -14,6 +15,7 @@ from pathlib import Path
 import halfops
 from halfops.checkpoint._errors import CheckpointError, printable, reason
 
+_BROKEN_PIPE = {errno.EPIPE, errno.EINVAL} if os.name == "nt" else {errno.EPIPE}
 _EXTRA = {"safetensors", "tqdm", "matplotlib"}
 _SOURCES = "A checkpoint is a .safetensors file, a folder of them, or a model on Hugging Face."
 _EXAMPLES = {
@@ -135,10 +137,10 @@ def _settle_weights(parser: argparse.ArgumentParser, arguments: argparse.Namespa
 
 @contextlib.contextmanager
 def _unwinding_on_signals() -> Iterator[None]:
-    """Lets `kill` and a closed terminal remove unfinished output, as Ctrl-C does."""
+    """Lets `kill`, Ctrl-Break and a closed terminal remove unfinished output, as Ctrl-C does."""
     with contextlib.ExitStack() as stack:
         if threading.current_thread() is threading.main_thread():
-            for name in "SIGTERM", "SIGHUP":
+            for name in "SIGTERM", "SIGHUP", "SIGBREAK":
                 number = getattr(signal, name, None)
                 if number and signal.getsignal(number) is signal.SIG_DFL:
                     signal.signal(number, lambda received, _: sys.exit(128 + received))
@@ -175,14 +177,15 @@ def main(argv: list[str] | None = None, *, as_example: bool = False) -> int:
     try:
         with _unwinding_on_signals():
             return _run(arguments)
-    except BrokenPipeError:
-        # The reader has gone, as `head` does. Python would flush to it again at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except CheckpointError as error:
         print(f"error: {printable(error)}", file=sys.stderr)
     except OSError as error:
-        file = error.filename or "standard output"
-        print(printable(f"error: {file}: {reason(error)}"), file=sys.stderr)
+        if error.errno in _BROKEN_PIPE and not error.filename:
+            # The reader has gone, as `head` does. Python would flush to it again at exit.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        else:
+            file = error.filename or "standard output"
+            print(printable(f"error: {file}: {reason(error)}"), file=sys.stderr)
     except KeyboardInterrupt:
         return 130
     return trouble

@@ -2,13 +2,19 @@
 
 import contextlib
 import os
+import secrets
 import shutil
 import tempfile
+import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from halfops.checkpoint._errors import CheckpointError, reason
 from halfops.checkpoint._files import CONFIG, MODULES, Files
+
+# Windows renames nothing that is open or mapped, and a virus scanner opens each new file for a
+# moment. A rename is tried for this many seconds.
+_PATIENCE = 5.0
 
 
 def _sync(path: Path) -> None:
@@ -23,6 +29,31 @@ def _sync(path: Path) -> None:
                 os.fsync(descriptor)
             finally:
                 os.close(descriptor)
+
+
+def _rename(source: Path, target: Path) -> None:
+    deadline = time.monotonic() + _PATIENCE
+    while True:
+        try:
+            return os.replace(source, target)
+        except PermissionError as error:
+            if os.name != "nt":
+                raise
+            if time.monotonic() >= deadline:
+                cause = reason(error).rstrip(".")
+                raise OSError(f"{cause}; another program may have it open") from None
+        time.sleep(0.05)
+
+
+@contextlib.contextmanager
+def _scratch_beside(path: Path) -> Iterator[Path]:
+    """tempfile's folders are private, and on Windows what is made in one stays so when it moves."""
+    scratch = path.parent / f".{path.name[:40]}.{secrets.token_hex(4)}.unfinished"
+    scratch.mkdir()
+    try:
+        yield scratch
+    finally:
+        shutil.rmtree(scratch)
 
 
 def _holds(outer: Path, inner: Path) -> bool:
@@ -61,7 +92,7 @@ class Destination:
         return CheckpointError(f"cannot write {self.path}: {cause}")
 
     def _check_folder(self) -> None:
-        if _holds(self._target, Path.cwd()) or self._target.is_mount():
+        if _holds(self._target, Path.cwd()) or os.path.ismount(self._target):
             raise self._refusal("it is a folder that cannot be replaced; name a new one inside it")
         if any(self._target.iterdir()):
             if not any(self._target.glob("*.safetensors")):
@@ -72,31 +103,34 @@ class Destination:
     @contextlib.contextmanager
     def draft(self, size: int = 0) -> Iterator[Path]:
         """Yields the path at which to make about `size` bytes of output."""
-        parent, prefix = self._target.parent, f".{self._target.name[:40]}."
+        parent = self._target.parent
         try:
             # Some network file systems report no size at all.
             if (disk := shutil.disk_usage(parent)).total and disk.free < size:
                 raise self._refusal(f"it needs {size:,} bytes, and the disk has {disk.free:,} free")
-            with tempfile.TemporaryDirectory(".unfinished", prefix, parent) as scratch:
-                new = Path(scratch, "new")
+            with _scratch_beside(self._target) as scratch:
+                new = scratch / "new"
                 if self.is_folder:
                     new.mkdir()
                 yield new
                 for path in [*(new.rglob("*") if self.is_folder else []), new]:
                     _sync(path)
-                self._publish(new, Path(scratch, "old"))
+                self._publish(new)
             _sync(parent)
         except OSError as error:
             raise self._refusal(reason(error)) from None
 
-    def _publish(self, new: Path, old: Path) -> None:
+    def _publish(self, new: Path) -> None:
         if not (self.is_folder and self._target.exists()):
-            os.replace(new, self._target)
+            _rename(new, self._target)
             return
         self._check_folder()  # It may have appeared meanwhile.
-        try:
-            os.replace(self._target, old)
-            os.replace(new, self._target)
-        finally:
-            if old.exists() and new.exists():
-                os.replace(old, self._target)
+        # This removes read-only files too.
+        with tempfile.TemporaryDirectory(dir=new.parent) as discarded:
+            old = Path(discarded, "old")
+            try:
+                _rename(self._target, old)
+                _rename(new, self._target)
+            finally:
+                if old.exists() and new.exists():
+                    _rename(old, self._target)

@@ -114,7 +114,7 @@ def _main_dtype(entries: Iterable[Entry]) -> str | None:
 
 
 def _write_json(path: Path, value: object) -> None:
-    path.write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8")
+    path.write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8", newline="\n")
 
 
 def _write_jobs(path: Path, jobs: Sequence[Job], metadata: dict[str, str]) -> None:
