@@ -18,8 +18,8 @@ c_flags = $(shell $(PYTHON) tools/c_flags.py $(1)) -Werror -Icsrc -MMD -MP
 # The files whose dates say when these dependency groups were installed.
 groups = $(addprefix $(VENV)/.group-,$(1) $(WITH))
 
-.PHONY: build setup demo test exhaustive bench lint lint-layers lint-python lint-c clean
-.PHONY: build-sanitized test-cuda-emulated check-kernels check-packages
+.PHONY: build setup demo test exhaustive bench lint lint-layers lint-python lint-c lint-workflows clean
+.PHONY: build-sanitized test-cuda-emulated test-hip-emulated check-kernels check-packages
 .PHONY: test-sanitized test-pool-races
 .PRECIOUS: $(VENV)/.group-%
 
@@ -29,8 +29,8 @@ build: $(call groups,build)
 setup: $(call groups,build test)
 
 # Without a GPU no image is ever loaded, so one architecture will do. Empty means all of them.
-build build-sanitized lint-c: export HALFOPS_CUDA_ARCHS ?= \
-	$(shell nvidia-smi -L >/dev/null 2>&1 || echo 80)
+DEFAULT_ARCHS = $(shell nvidia-smi -L >/dev/null 2>&1 || test -e /dev/kfd || echo 80)
+build build-sanitized lint-c: export HALFOPS_CUDA_ARCHS ?= $(DEFAULT_ARCHS)
 
 # These use no GPU, and the CUDA kernels take minutes to compile.
 demo exhaustive bench: export HALFOPS_CUDA ?= 0
@@ -56,8 +56,13 @@ build-sanitized: $(call groups,build)
 include tests/emulator/rules.mk
 include tests/targets/rules.mk $(wildcard tests/platforms/*.mk)
 
-test-cuda-emulated: build-sanitized $(EMULATOR)/libcuda.so.1 $(call groups,test)
-	HALFOPS_TEST_CUDA=emulated LD_LIBRARY_PATH=$(CURDIR)/$(EMULATOR) \
+test-cuda-emulated: build-sanitized $(EMULATOR)/nvidia/libcuda.so.1 $(call groups,test)
+	HALFOPS_TEST_CUDA=emulated LD_LIBRARY_PATH=$(CURDIR)/$(EMULATOR)/nvidia \
+		$(SANITIZED_PYTEST) -m cuda $(ARGS)
+
+test-hip-emulated: DEFAULT_ARCHS := gfx90a
+test-hip-emulated: build-sanitized $(EMULATOR)/amd/libamdhip64.so $(call groups,test)
+	HALFOPS_TEST_CUDA=emulated HALFOPS_TEST_VENDOR=amd LD_LIBRARY_PATH=$(CURDIR)/$(EMULATOR)/amd \
 		$(SANITIZED_PYTEST) -m cuda $(ARGS)
 
 test-sanitized: build-sanitized $(call groups,test)
@@ -70,8 +75,18 @@ test-pool-races:
 		tests/faults/pool_races.c $(addprefix csrc/runtime/,pool.c platform_posix.c platform_cpu.c) -lm
 	$$(setarch -R true 2>/dev/null && echo setarch -R) build/pool_races
 
-check-kernels: $(call groups,build)
-	$(BIN)/python tools/check_kernels.py
+# Programs from conda-forge. The Linux wheels are built with this nvcc: 13 knows no GPU before Turing,
+# and what it builds needs a CUDA 13 driver.
+NVCC12 := build/nvcc12
+$(NVCC12)/bin/nvcc:
+	micromamba create -q -y -p $(CURDIR)/$(NVCC12) -c conda-forge cuda-nvcc-impl=12.9
+
+build/actionlint/bin/actionlint:
+	micromamba create -q -y -p $(CURDIR)/build/actionlint -c conda-forge actionlint=1.7.12
+
+# It also needs hipcc. For another nvcc, run the script itself.
+check-kernels: $(NVCC12)/bin/nvcc
+	PATH="$(CURDIR)/$(NVCC12)/bin:$$PATH" $(PYTHON) tools/check_kernels.py
 
 # ARGS names other interpreters to install the sdist for.
 check-packages: $(call groups,packaging)
@@ -86,7 +101,10 @@ exhaustive: build $(call groups,test)
 bench: build $(call groups,bench)
 	$(BIN)/python benchmarks/run.py $(ARGS)
 
-lint: lint-layers lint-python lint-c
+lint: lint-layers lint-python lint-c lint-workflows
+
+lint-workflows: build/actionlint/bin/actionlint
+	$<
 
 lint-layers:
 	$(PYTHON) tools/check_layers.py
@@ -98,7 +116,7 @@ lint-python: $(call groups,build lint)
 	$(BIN)/mypy
 	grep -rn --include='*.py' strict=False setup.py benchmarks examples halfops tests tools; [ $$? = 1 ]
 
-C_FILES = $(shell find $(wildcard csrc cuda tests benchmarks) -type f \
+C_FILES = $(shell find $(wildcard csrc cuda tests tools benchmarks) -type f \
 	\( -name '*.[ch]' -o -name '*.cu' -o -name '*.cuh' -o -name '*.cpp' -o -name '*.hpp' \))
 
 lint-c: $(call groups,build lint)

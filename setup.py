@@ -26,6 +26,15 @@ if (tag := sysconfig.get_platform()).endswith("universal2"):
 PLATFORM = os.environ.get("_PYTHON_HOST_PLATFORM") or tag
 
 
+def find_clang_cl(cl: str) -> str | None:
+    """Neither Visual Studio's installer nor, by default, LLVM's puts it on the PATH."""
+    # cl.exe is in VC/Tools/MSVC/<version>/bin/<host>/<target>.
+    folders = [each.parent / "Llvm/x64/bin" for each in Path(cl).parents if each.name == "MSVC"]
+    folders.append(Path(os.environ.get("PROGRAMFILES", "C:/Program Files"), "LLVM/bin"))
+    path = os.pathsep.join([os.environ.get("PATH", ""), *map(str, folders)])
+    return shutil.which("clang-cl", path=path)
+
+
 class BuildExtension(build_ext):
     def run(self) -> None:
         # Python's own flags ask for debug information, which is several times the code's size and
@@ -36,18 +45,31 @@ class BuildExtension(build_ext):
             self.debug_flags = ["-g1" if self.inplace or self.editable_mode else "-g0"]
         super().run()
 
-    def use_clang_cl(self) -> None:
-        """The sources need GNU extensions. clang-cl has them, with MSVC's ABI and C library."""
-        if not (clang := shutil.which("clang-cl")):
-            raise SystemExit("halfops is built with clang-cl on Windows; put LLVM on the PATH")
+    def use_clang_cl(self) -> str:
+        """The sources need GNU extensions. clang-cl has them, with MSVC's ABI and C library.
+
+        Returns the path of MSVC's own compiler, which nvcc needs.
+        """
         self.compiler.initialize()
+        cl = self.compiler.cc
+        if not (clang := find_clang_cl(cl)):
+            raise SystemExit(
+                "halfops is built with clang-cl on Windows; install LLVM, or Visual Studio's "
+                "component 'C++ Clang Compiler for Windows'"
+            )
         self.compiler.cc = clang
         self.compiler.compile_options = ["/nologo", "/O2", "/MD", "/DNDEBUG"]
         self.compiler.define_macro("_CRT_SECURE_NO_WARNINGS")
+        return cl
 
     def build_extension(self, ext: Extension) -> None:
+        cl = None
         if msvc := self.compiler.compiler_type == "msvc":
-            self.use_clang_cl()
+            cl = self.use_clang_cl()
+        elif self.compiler.compiler_type == "mingw32":
+            # On Windows gcc does not align the stack for the wide vectors that it stores there.
+            self.compiler.compiler_so += ["-Wa,-muse-unaligned-vector-move"]
+            self.compiler.linker_so += ["-static-libgcc"]
         # Objects are kept between builds, apart for each NumPy and each set of flags.
         command = self.compiler.cc if msvc else self.compiler.compiler_so
         settings = repr((numpy.__version__, command, self.debug_flags, FLAGS, TARGETS))
@@ -75,12 +97,13 @@ class BuildExtension(build_ext):
 
         # The targets take longest, so they go first.
         sources = sorted(ext.sources, key=lambda source: "/targets/" not in source)
-        sources.append(write_embedding(self.build_temp))
+        sources.append(write_embedding(self.build_temp, cl))
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             objects = list(pool.map(object_of, sources))
         output = self.get_ext_fullpath(ext.name)
         Path(output).unlink(missing_ok=True)
-        self.compiler.link_shared_object(objects, output, libraries=[] if msvc else ["m"])
+        libraries = [*self.get_libraries(ext), *([] if os.name == "nt" else ["m"])]
+        self.compiler.link_shared_object(objects, output, libraries=libraries)
 
 
 setup(

@@ -8,20 +8,18 @@
 
 /* The larger in the order of keys: NaN wins, and +0 beats -0. */
 HO_DEVICE float ordered_max(float a, float b) {
-#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
-    float larger;
-    asm("max.NaN.f32 %0, %1, %2;" : "=f"(larger) : "f"(a), "f"(b));
-    return larger;
+#if defined(HO_NATIVE_ORDERED_MAX)
+    return native_ordered_max(a, b);
 #else
     return (int32_t)vf_key(HO_PLAIN, a) > (int32_t)vf_key(HO_PLAIN, b) ? a : b;
 #endif
 }
 
-/* e^x for x <= 0, for sums whose bits need not be the CPU's. The special-function unit is within
+/* e^x for x <= 0, for sums whose bits need not be the CPU's. NVIDIA's instruction is within
  * 2 ulp, plus |x| ulp from rounding the argument; the terms for which that is much are small. */
 HO_DEVICE float quick_exp(float x) {
-#if defined(__CUDA_ARCH__)
-    return __expf(x);
+#if defined(HO_NATIVE_EXP)
+    return native_exp(x);
 #else
     return vf_exp_nonpositive(x);
 #endif
@@ -136,17 +134,16 @@ HO_DEVICE Role find_role(int along_bits, unsigned tiles, bool by_columns) {
 
 /* Moves only the fields that the accumulation uses. */
 template <ho_accumulation A> HO_DEVICE ho_partial exchange(ho_partial partial, int distance) {
-    const unsigned everyone = 0xffffffff;
     if (ho_uses_sum(A)) {
-        partial.sum = __shfl_xor_sync(everyone, partial.sum, distance);
+        partial.sum = HO_SHUFFLE_XOR(partial.sum, distance);
     } else {
-        partial.key = __shfl_xor_sync(everyone, (int)partial.key, distance);
+        partial.key = HO_SHUFFLE_XOR((int)partial.key, distance);
     }
     if (ho_uses_center(A)) {
-        partial.center = __shfl_xor_sync(everyone, partial.center, distance);
+        partial.center = HO_SHUFFLE_XOR(partial.center, distance);
     }
     if (ho_uses_count(A)) {
-        partial.count = __shfl_xor_sync(everyone, (long long)partial.count, distance);
+        partial.count = HO_SHUFFLE_XOR((long long)partial.count, distance);
     }
     return partial;
 }

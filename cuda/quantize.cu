@@ -116,17 +116,18 @@ HO_DEVICE uint32_t raise_maximum(uint32_t most, const float (&x)[HO_OCTET], bool
 
 /* Every thread calls it, and gets its team's. */
 HO_DEVICE uint32_t team_maximum(uint32_t most, unsigned team) {
-    __shared__ uint32_t of_warps[HO_BLOCK_THREADS / HO_WARP];
-    for (unsigned distance = 1; distance < team && distance < HO_WARP; distance *= 2) {
-        most = vu_max_unsigned(most, __shfl_xor_sync(~0u, most, (int)distance));
+    __shared__ uint32_t of_warps[HO_BLOCK_THREADS / 32]; /* No warp is smaller. */
+    const unsigned lanes = HO_WARP;
+    for (unsigned distance = 1; distance < team && distance < lanes; distance *= 2) {
+        most = vu_max_unsigned(most, HO_SHUFFLE_XOR(most, (int)distance));
     }
-    if (team > HO_WARP) {
-        if (threadIdx.x % HO_WARP == 0) {
-            of_warps[threadIdx.x / HO_WARP] = most;
+    if (team > lanes) {
+        if (threadIdx.x % lanes == 0) {
+            of_warps[threadIdx.x / lanes] = most;
         }
         __syncthreads();
-        for (unsigned warp = 0; warp < team / HO_WARP; warp++) {
-            most = vu_max_unsigned(most, of_warps[(threadIdx.x & -team) / HO_WARP + warp]);
+        for (unsigned warp = 0; warp < team / lanes; warp++) {
+            most = vu_max_unsigned(most, of_warps[(threadIdx.x & -team) / lanes + warp]);
         }
     }
     return most;

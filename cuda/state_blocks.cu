@@ -123,7 +123,7 @@ HO_DEVICE void encode(const ho_step_item &item, Share &share, int slot, ho_encod
     }
     HO_UNROLL
     for (int distance = 1; distance < TEAM; distance *= 2) {
-        extremes = vh_max_signed(extremes, __shfl_xor_sync(0xffffffff, extremes, distance));
+        extremes = vh_max_signed(extremes, HO_SHUFFLE_XOR(extremes, distance));
     }
     if (!share.active) {
         return;

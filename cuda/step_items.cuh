@@ -4,14 +4,23 @@
 
 #include "kernel.cuh"
 
-HO_DEVICE const ho_step_item &find_item(const ho_step_launch &p) {
+/* A reference that may point into `p` needs its address. */
+#if defined(HO_PARAMETERS_LACK_ADDRESS)
+using FoundItem = ho_step_item;
+#else
+using FoundItem = const ho_step_item &;
+#endif
+
+HO_DEVICE FoundItem find_item(const ho_step_launch &p) {
     if (!p.items) {
         return p.only;
     }
     int low = 0;
     for (int high = p.count; high - low > 1;) {
         const int middle = (low + high) / 2;
-        (p.items[middle].first_block <= blockIdx.x ? low : high) = middle;
+        const bool has_begun = p.items[middle].first_block <= blockIdx.x;
+        low = has_begun ? middle : low;
+        high = has_begun ? high : middle;
     }
     return p.items[low];
 }

@@ -1,8 +1,8 @@
 """Installs halfops as its users do, outside the checkout, and runs tests/installed.py on each.
 
-This interpreter gets a wheel that is built from the sdist, with the command's extra and with CUDA
-if nvcc is at hand, and then the last commit through git, with nvcc hidden. Each interpreter named
-as an argument gets the sdist.
+This interpreter gets a wheel that is built from the sdist, with the command's extra and with the
+kernels that the compilers at hand make, and then the last commit through git, with those hidden.
+Each interpreter named as an argument gets the sdist.
 """
 
 import os
@@ -15,7 +15,7 @@ import tempfile
 import zipfile
 from pathlib import Path
 
-from cuda_build import CACHE, find_nvcc
+from cuda_build import CACHE, choose_compilers
 
 CHECKOUT = Path.cwd()
 # What every Linux has. CUDA's driver is loaded only when a GPU is asked for.
@@ -87,19 +87,29 @@ def inspect_wheel(wheel: Path) -> None:
     print(f"{wheel.name}: {wheel.stat().st_size} bytes, {tag and tag[1]}, links {needed}")
 
 
+def path_without_compilers(folder: Path) -> str:
+    """A GPU's compiler may be beside gcc, so all other programs are linked into a new folder."""
+    folder.mkdir()
+    for program in (path for entry in os.get_exec_path() for path in Path(entry).glob("*")):
+        link = folder / program.name
+        if program.name not in ("nvcc", "hipcc") and not link.is_symlink():
+            link.symlink_to(program.absolute())
+    return str(folder)
+
+
 def main() -> None:
     os.environ.pop("PYTHONPATH", None)
-    has_nvcc = find_nvcc() is not None
+    has_kernels = bool(choose_compilers())
     with tempfile.TemporaryDirectory() as directory:
         run(sys.executable, "-m", "build", "--sdist", "--outdir", directory)
         [sdist] = Path(directory).glob("*.tar.gz")
         wheel = build_wheel(sdist)
         inspect_wheel(wheel)
-        install(sys.executable, f"{wheel}[checkpoints]", cuda=has_nvcc)
+        install(sys.executable, f"{wheel}[checkpoints]", cuda=has_kernels)
 
-        path = [entry for entry in os.get_exec_path() if not shutil.which("nvcc", path=entry)]
-        no_nvcc = {"PATH": os.pathsep.join(path), "CUDA_HOME": directory, "HALFOPS_CUDA": ""}
-        install(sys.executable, f"git+{CHECKOUT.as_uri()}", cuda=False, **no_nvcc)
+        hidden = {"PATH": path_without_compilers(Path(directory, "bin")), "HALFOPS_CUDA": ""}
+        hidden |= {"CUDA_HOME": directory, "ROCM_PATH": directory}
+        install(sys.executable, f"git+{CHECKOUT.as_uri()}", cuda=False, **hidden)
         # CFLAGS replaces each interpreter's own flags, so one compiler cache serves them all,
         # and has the targets already from the linter's build.
         for python in sys.argv[1:]:

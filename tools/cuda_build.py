@@ -1,94 +1,90 @@
-"""Compiles cuda/*.cu with nvcc, and writes the C file that embeds the result in the extension.
+"""Compiles cuda/*.cu with nvcc and hipcc, and writes the C file that embeds the results.
 
-HALFOPS_CUDA=0 skips CUDA, and HALFOPS_CUDA=1 makes a missing nvcc an error. HALFOPS_CUDA_ARCHS
-lists the architectures, such as "80 90", or is "native".
+HALFOPS_CUDA=0 skips both, and HALFOPS_CUDA=1 makes a missing compiler an error. HALFOPS_CUDA_ARCHS
+lists the architectures, such as "80 90" or "gfx90a", or is "native".
 """
 
 import hashlib
 import os
 import re
-import shutil
 import struct
-import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from dependencies import refresh
+from gpu_compilers import COMPILERS, Compiler, output_of
 
-ARCHITECTURES = [75, 80, 90, 100, 110, 120]
 CACHE = Path("build/cuda")
-# Without contraction, only an explicit fma is fused, as on the CPU.
-FLAGS = [
-    "-fatbin",
-    "-std=c++17",
-    "-O3",
-    "-fmad=false",
-    "-Icsrc",
-    "-Icuda",
-    "-Xptxas=-v",
-    "-Xfatbin=-compress-all",
-]
 
 
-def find_nvcc() -> str | None:
+def named_architectures(text: str) -> list[str]:
+    words = set(re.findall(r"[^\s,;]+", text.replace(".", "").replace("sm_", "")))
+    if not all(re.fullmatch(r"\d+|gfx[0-9a-f]+", word) for word in words):
+        raise SystemExit(
+            f"HALFOPS_CUDA_ARCHS is {text!r}; it must be 'native', or a list such as '80 90 gfx90a'"
+        )
+    return [f"sm_{word}" if word.isdecimal() else word for word in words]
+
+
+def choose_architectures(compiler: Compiler, text: str) -> list[str]:
+    if not text:
+        return compiler.known(compiler.defaults)
+    asked = compiler.present() if text == "native" else named_architectures(text)
+    names = sorted({n for n in asked if n.startswith(compiler.prefix)}, key=lambda n: (len(n), n))
+    if unknown := set(names) - set(compiler.known(names)):
+        raise SystemExit(
+            f"HALFOPS_CUDA_ARCHS is {text!r}, but {compiler.path} cannot compile for "
+            f"{', '.join(sorted(unknown))}. It knows {', '.join(compiler.known(compiler.defaults))}"
+        )
+    return names
+
+
+def choose_compilers(cl: str | None = None) -> dict[Compiler, list[str]]:
+    """The compilers that this build uses, each with its architectures."""
     wanted = os.environ.get("HALFOPS_CUDA", "")
     if wanted not in ("", "0", "1"):
         raise SystemExit(f"HALFOPS_CUDA is {wanted!r}; it must be 0, 1 or unset")
-    home = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH") or "/usr/local/cuda"
-    nvcc = shutil.which("nvcc") or shutil.which("nvcc", path=os.path.join(home, "bin"))
-    if wanted == "1" and not nvcc:
-        raise SystemExit("HALFOPS_CUDA is 1, but there is no nvcc on the PATH or in CUDA_HOME")
-    return None if wanted == "0" else nvcc
+    if wanted == "0":
+        return {}
+    text = os.environ.get("HALFOPS_CUDA_ARCHS", "").strip()
+    found = [kind(path, cl) for kind in COMPILERS if (path := kind.find())]
+    if wanted == "1":
+        named = [] if text == "native" else named_architectures(text)
+        missing = [kind for kind in COMPILERS if not kind.find()]
+        needed = [kind for kind in missing if any(name.startswith(kind.prefix) for name in named)]
+        if needed or not found:
+            places = (
+                f"{kind.name} on the PATH or in {kind.homes[0]}" for kind in needed or missing
+            )
+            raise SystemExit(f"HALFOPS_CUDA is 1, but there is no {', and no '.join(places)}")
+    chosen = {compiler: choose_architectures(compiler, text) for compiler in found}
+    used = {compiler: names for compiler, names in chosen.items() if names}
+    if text == "native" and found and not used:
+        raise SystemExit("HALFOPS_CUDA_ARCHS is 'native', but this machine lists no GPU")
+    # One that came with some other package, and does not work, must not stop an installation.
+    idle = [] if text else [compiler for compiler in found if compiler not in used]
+    complaint = "; ".join(f"{c.path} compiles for none of {' '.join(c.defaults)}" for c in idle)
+    if wanted == "1" and not used:
+        raise SystemExit(complaint)
+    if complaint:
+        print(complaint, file=sys.stderr)
+    return used
 
 
-def output_of(*command: str) -> str:
-    result = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
-    if result.returncode:
-        raise SystemExit(
-            f"{result.stdout}\n{command[0]} failed; HALFOPS_CUDA=0 builds without CUDA"
-        )
-    return result.stdout
+def compile_modules(compiler: Compiler, architectures: list[str]) -> list[Path]:
+    """Returns an image for each source, with the compiler's report in a .log file beside it.
 
-
-def choose_architectures(nvcc: str, text: str) -> list[int]:
-    if text == "native":
-        text = output_of("nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader")
-    known = {int(n) for n in re.findall(r"sm_(\d+)", output_of(nvcc, "--list-gpu-code"))}
-    if not text:
-        return [number for number in ARCHITECTURES if number in known]
-    words = re.split(r"[\s,;]+", text.replace(".", "").replace("sm_", "").strip())
-    if not all(word.isdecimal() and int(word) in known for word in words):
-        raise SystemExit(f"HALFOPS_CUDA_ARCHS is {text!r}; this nvcc takes {sorted(known)}")
-    return sorted(set(map(int, words)))
-
-
-def needing_ptx(numbers: list[int]) -> list[int]:
-    """Machine code runs only on its own major version. For a major version that has none, the
-    driver compiles PTX, which must be of an earlier architecture.
+    Each compiler and each set of architectures has a folder of its own in the cache.
     """
-    following = [*numbers[1:], None]
-    return [
-        number
-        for number, later in zip(numbers, following, strict=True)
-        if later is None or later // 10 > number // 10 + 1
-    ]
-
-
-def compile_modules(nvcc: str, numbers: list[int]) -> list[Path]:
-    """Returns a fatbin for each source, with ptxas's report in a .log file beside it.
-
-    Each nvcc and each set of architectures has a folder of its own in the cache.
-    """
-    flags = [*FLAGS, *(f"-gencode=arch=compute_{n},code=sm_{n}" for n in numbers)]
-    flags += [f"-gencode=arch=compute_{n},code=compute_{n}" for n in needing_ptx(numbers)]
-    settings = repr((output_of(nvcc, "--version"), flags))
-    directory = CACHE / hashlib.sha256(settings.encode()).hexdigest()[:8]
+    flags = [*compiler.flags(architectures), "-Icsrc", "-Icuda"]
+    directory = CACHE / hashlib.sha256(repr((compiler.version(), flags)).encode()).hexdigest()[:8]
 
     def image_of(source: Path) -> Path:
         image = directory / f"{source.stem}.fatbin"
-        command = [nvcc, "--threads=0", *flags, str(source), "-o", str(image), "-MMD", "-MF"]
+        command = [compiler.path, *flags, source, "-o", image, "-MMD", "-MF"]
         log = image.with_suffix(".log")
-        refresh(image, lambda rule: log.write_text(output_of(*command, str(rule))))
+        refresh(image, lambda rule: log.write_text(output_of(*command, rule), encoding="utf-8"))
         return image
 
     with ThreadPoolExecutor(os.cpu_count()) as pool:
@@ -101,26 +97,24 @@ def as_c_array(name: str, data: bytes) -> str:
     return f"static const _Alignas(16) uint64_t {name}[] = {{\n{body}}};\n"
 
 
-def embedding_source() -> str:
-    text = '#include "gpu/device.h"\n'
-    if not (nvcc := find_nvcc()):
-        return text + 'const ho_gpu_images ho_images = {.architectures = ""};\n'
-
-    numbers = choose_architectures(nvcc, os.environ.get("HALFOPS_CUDA_ARCHS", "").strip())
-    images = compile_modules(nvcc, numbers)
-    text += "".join(as_c_array(f"{image.stem}_image", image.read_bytes()) for image in images)
-    major = int(re.findall(r"release (\d+)", output_of(nvcc, "--version"))[0])
-    architectures = " ".join(f"sm_{n}" for n in numbers)
-    modules = ", ".join(f'{{"{image.stem}", {image.stem}_image}}' for image in images)
-    return (
-        text
-        + f'const ho_gpu_images ho_images = {{"{architectures}", {1000 * major}, {{{modules}}}}};\n'
-    )
+def embedding_source(cl: str | None) -> str:
+    text, rows = '#include "gpu/images.h"\n#include <stdint.h>\n', []
+    for compiler, architectures in choose_compilers(cl).items():
+        modules = ""
+        for image in compile_modules(compiler, architectures):
+            text += as_c_array(name := f"{compiler.name}_{image.stem}", image.read_bytes())
+            modules += f'{{"{image.stem}", {name}}}, '
+        fields = f'"{" ".join(architectures)}", {compiler.major()}, {{{modules}}}'
+        rows.append(f"[{compiler.vendor}] = {{{fields}}}")
+    return text + f"const ho_gpu_images ho_images[HO_VENDORS] = {{{', '.join(rows) or '{0}'}}};\n"
 
 
 def write_embedding(directory: str, cl: str | None = None) -> str:
-    """Returns the path of the C file, which is touched only if it changes."""
-    path, text = Path(directory, "cuda_images.c"), embedding_source()
+    """Returns the path of the C file, which is touched only if it changes.
+
+    On Windows, `cl` is the path of MSVC's compiler, which nvcc needs.
+    """
+    path, text = Path(directory, "cuda_images.c"), embedding_source(cl)
     if not path.exists() or path.read_text() != text:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(text)

@@ -33,7 +33,9 @@ def refresh(output: Path, make: Callable[[Path], object], force: bool = False) -
     rule.touch()
     started = rule.stat().st_mtime
     make(rule)
-    digests = {str(path): digest(path) for path in prerequisites(rule.read_text())}
+    # Clang writes UTF-8 on Windows too, where that is not the default.
+    inputs = prerequisites(rule.read_text(encoding="utf-8", errors="surrogateescape"))
+    digests = {str(path): digest(path) for path in inputs}
     # A file that was saved while the compiler ran may not be the one that it read.
     if digests and all(value and Path(n).stat().st_mtime < started for n, value in digests.items()):
         # The rule's file becomes the record in one step, so an interrupt leaves no half of one.

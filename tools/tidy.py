@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy
 
 from c_flags import flags_of, is_built_for
+from gpu_compilers import Hipcc
 
 CLANG_TIDY = Path(sys.executable).with_name("clang-tidy")
 PYTHON_HEADERS = ["-isystem", sysconfig.get_path("include"), "-isystem", numpy.get_include()]
@@ -30,18 +31,21 @@ def output_of(*command: str) -> str:
 
 
 def emulator_flags() -> list[str] | None:
-    """The emulator needs cuda.h, and the sanitizers' headers, which come with the compiler."""
+    """The emulator needs the vendors' headers, and the sanitizers', which come with c++."""
     if shutil.which("nvcc") is None:
         return None
     [cuda] = re.findall(r' INCLUDES="-I([^"]*)"', output_of("nvcc", "--dryrun", "-c", "none.cu"))
+    hip = os.path.join(os.environ.get("ROCM_PATH", "/opt/rocm"), "include")
     sanitizers = output_of("c++", "-print-file-name=include")
-    return ["-std=c++17", "-isystem", cuda, "-idirafter", sanitizers]
+    return ["-std=c++17", "-isystem", cuda, "-isystem", hip, "-idirafter", sanitizers]
 
 
 def flags_for(source: Path) -> list[str] | None:
     """The compiler's arguments, or None for a file that this machine cannot parse."""
     if source.suffix == ".cu":
         return KERNEL_FLAGS
+    if source.name == "amd.cpp" and Hipcc.find() is None:
+        return None
     if source.suffix == ".cpp":
         return emulator_flags()
     return flags_of(source) + PYTHON_HEADERS if is_built_for(platform.machine(), source) else None

@@ -1,4 +1,5 @@
-/* Qualifiers and small integer helpers for code that compiles as C11 and as CUDA C++. */
+/* Qualifiers and small integer helpers for code that compiles as C11 and as C++ for a GPU.
+ * There, cuda/vendor.cuh comes first and defines HO_DEVICE_CODE. */
 #ifndef HALFOPS_CORE_BASE_H
 #define HALFOPS_CORE_BASE_H
 
@@ -12,26 +13,23 @@
 /* HO_INLINE functions are always inlined, so a constant argument specialises them. HO_COLD keeps a
  * rare path out of the loop that calls it. HO_UNROLL goes before a loop of constant length over an
  * array that must stay in registers. */
-#if defined(__CUDACC__)
-#define HO_INLINE static __host__ __device__ __forceinline__
-#define HO_COLD [[maybe_unused]] static __host__ __device__ __noinline__
-#elif defined(_MSC_VER)
-#define HO_INLINE static __forceinline
-#define HO_COLD static __declspec(noinline)
+#if defined(HO_DEVICE_CODE)
+#define HO_INLINE static __device__ __forceinline__
+#define HO_COLD [[maybe_unused]] static __device__ __noinline__
 #else
 #define HO_INLINE static inline __attribute__((always_inline, unused))
 #define HO_COLD static __attribute__((noinline, unused))
 #endif
 
-#if defined(__CUDA_ARCH__)
+#if defined(HO_DEVICE_CODE)
 #define HO_UNROLL _Pragma("unroll")
-#elif defined(__GNUC__) && !defined(__CUDACC__)
+#elif defined(__GNUC__) || defined(__clang__)
 #define HO_UNROLL _Pragma("GCC unroll 64")
 #else
 #define HO_UNROLL
 #endif
 
-#if defined(__GNUC__)
+#if defined(__GNUC__) || defined(__clang__)
 #define HO_UNLIKELY(condition) __builtin_expect(!!(condition), 0)
 #else
 #define HO_UNLIKELY(condition) (condition)
@@ -45,7 +43,7 @@
 #endif
 
 /* After a switch that has returned for every value that its callers may pass. */
-#if defined(__CUDA_ARCH__)
+#if defined(HO_DEVICE_CODE)
 #define HO_UNREACHABLE() __builtin_unreachable()
 #else
 #define HO_UNREACHABLE() __builtin_trap()
@@ -64,7 +62,7 @@ HO_INLINE int64_t ho_bytes_to_line(const void *at) {
 /* One core does not keep memory busy through its own prefetcher, so a loop over a long array asks
  * for the lines this far ahead of the `bytes` that it is working on. */
 enum { HO_STREAM_BYTES = 2048 };
-#if !defined(__CUDACC__)
+#if !defined(HO_DEVICE_CODE)
 HO_INLINE void ho_stream_ahead(const void *at, int64_t bytes) {
     HO_UNROLL
     for (int64_t line = 0; line < bytes; line += HO_LINE_BYTES) {
@@ -80,7 +78,7 @@ HO_INLINE void ho_stream_ahead(const void *at, int64_t bytes) {
 #define HO_COUNT_OF(array) (sizeof(array) / sizeof((array)[0]))
 
 /* The GPU needs an element's natural alignment, and would copy byte by byte if not told so. */
-#if defined(__CUDA_ARCH__)
+#if defined(HO_DEVICE_CODE)
 #define HO_COPY_ELEMENT(type, to, from) (*(type *)(to) = *(const type *)(from))
 #else
 #define HO_COPY_ELEMENT(type, to, from) memcpy(to, from, sizeof(type))

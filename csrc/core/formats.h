@@ -191,10 +191,8 @@ HO_INLINE uint16_t ho_bf16_from_f64(double value) {
 }
 
 HO_INLINE float ho_f16_to_f32(uint16_t bits) {
-#if defined(__CUDA_ARCH__)
-    float value;
-    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
-    return value;
+#if defined(HO_NATIVE_F16)
+    return native_f16_to_f32(bits);
 #else
     const uint32_t sign = (uint32_t)(bits & 0x8000) << 16;
     const uint32_t magnitude = bits & 0x7fffu;
@@ -207,10 +205,8 @@ HO_INLINE float ho_f16_to_f32(uint16_t bits) {
 }
 
 HO_INLINE uint16_t ho_f16_from_f32(float value) {
-#if defined(__CUDA_ARCH__)
-    uint16_t half;
-    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(half) : "f"(value));
-    return half;
+#if defined(HO_NATIVE_F16)
+    return native_f16_from_f32(value);
 #else
     const uint32_t sign = ho_f32_bits(value) >> 16 & 0x8000;
     const uint32_t magnitude = ho_f32_bits(value) & 0x7fffffffu;

@@ -7,7 +7,7 @@
 #include "core/rows.h"
 #include "core/step.h"
 
-enum { HO_BLOCK_THREADS = 256, HO_WARP = 32, HO_VECTOR_BYTES = 16 };
+enum { HO_BLOCK_THREADS = 256, HO_VECTOR_BYTES = 16 };
 
 /* The elements in a pack of arrays of these formats: a vector of the widest, and at most 8. */
 HO_CONSTEXPR int ho_pack_length(const ho_format *formats, int count) {

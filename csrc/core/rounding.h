@@ -29,10 +29,8 @@ HO_INLINE vu vf_nearest_increment(vf x) {
 
 /* x rounded to the nearest bfloat16, in the high halves. The low halves are unspecified. */
 HO_INLINE vu vf_nearest_bf16(vf x) {
-#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
-    vu pair;
-    asm("cvt.rn.bf16x2.f32 %0, %1, %1;" : "=r"(pair) : "f"(x));
-    return pair;
+#if defined(HO_NATIVE_BF16)
+    return native_nearest_bf16(x);
 #else
     return vf_carry_to_bf16(x, vf_nearest_increment(x));
 #endif

@@ -155,7 +155,7 @@ HO_INLINE bool ho_all_bf16(ho_step_form form) {
 }
 
 HO_INLINE vf vf_round_slot(ho_step_form form, int slot, vf x, vu draw) {
-#if !defined(__CUDA_ARCH__)
+#if !defined(HO_DEVICE_CODE)
     /* A CPU gives a NaN the payload of an operand, or none. So here its low half is zero, and no
      * draw can carry out of that. */
     if (form.stochastic && ho_all_bf16(form)) {

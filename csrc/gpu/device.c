@@ -15,7 +15,6 @@ void ho_gpu_init(void) {
     }
 }
 
-const char *ho_gpu_architectures(void) { return ho_images.architectures; }
 int64_t ho_gpu_launches(int index) { return atomic_load(&launches[index]); }
 
 int ho_gpu_count(ho_gpu_call *call) {
@@ -34,28 +33,19 @@ int ho_gpu_of_pointer(ho_gpu_call *call, const void *pointer) {
 
 int ho_gpu_current(ho_gpu_call *call) {
     const int count = ho_gpu_count(call);
-    void *context;
-    int current, handle;
-    if (HO_CU(call, cuCtxGetCurrent, &context) && context &&
-        HO_CU(call, cuCtxGetDevice, &current)) {
-        for (int device = 0; device < count && HO_CU(call, cuDeviceGet, &handle, device);
-             device++) {
-            if (handle == current) {
-                return device;
-            }
-        }
-    }
-    return 0;
+    return ho_current_device(call, count);
 }
 
 /* What was made before a failure is kept for the next attempt. */
 static void finish_setup(ho_gpu_call *call) {
     ho_gpu *gpu = call->gpu;
     void *made;
-    HO_CU(call, cuDeviceGetAttribute, &gpu->multiprocessors, HO_CU_MULTIPROCESSOR_COUNT,
-          gpu->handle);
-    HO_CU(call, cuDeviceGetAttribute, &gpu->has_pools, HO_CU_MEMORY_POOLS_SUPPORTED, gpu->handle);
-    HO_CU(call, cuDeviceTotalMem, &gpu->total_bytes, gpu->handle);
+    const int handle = gpu->context.handle;
+    HO_CU(call, cuDeviceGetAttribute, &gpu->multiprocessors, ho_vendor->multiprocessors_attribute,
+          handle);
+    HO_CU(call, cuDeviceGetAttribute, &gpu->warp, ho_vendor->warp_attribute, handle);
+    HO_CU(call, cuDeviceGetAttribute, &gpu->has_pools, ho_vendor->pools_attribute, handle);
+    HO_CU(call, cuDeviceTotalMem, &gpu->total_bytes, handle);
     if (!gpu->event && HO_CU(call, cuEventCreate, &made, HO_CU_EVENT_DISABLE_TIMING)) {
         gpu->event = made;
     }
@@ -71,13 +61,11 @@ void ho_gpu_begin(ho_gpu_call *call, int device) {
     }
     ho_gpu *gpu = call->gpu = &gpus[device];
     ho_mutex_lock(&gpu->mutex);
-    void *context;
-    if (!gpu->context && HO_CU(call, cuDeviceGet, &gpu->handle, device) &&
-        HO_CU(call, cuDevicePrimaryCtxRetain, &context, gpu->handle)) {
-        gpu->context = context;
-        gpu->ordinal = device;
+    if (!gpu->ready) {
+        gpu->context.ordinal = device;
+        HO_CU(call, cuDeviceGet, &gpu->context.handle, device);
     }
-    gpu->current = HO_CU(call, cuCtxPushCurrent, gpu->context);
+    gpu->current = ho_enter_context(call, &gpu->context);
     /* Otherwise allocating or waiting would spoil a graph that any thread is capturing. */
     gpu->capture_mode = HO_CU_CAPTURE_RELAXED;
     gpu->relaxed = HO_CU(call, cuThreadExchangeStreamCaptureMode, &gpu->capture_mode);
@@ -87,12 +75,11 @@ void ho_gpu_begin(ho_gpu_call *call, int device) {
 }
 
 bool ho_gpu_end(ho_gpu_call *call) {
-    void *context;
     if (call->gpu && call->gpu->relaxed) {
         HO_CU_ANYWAY(call, cuThreadExchangeStreamCaptureMode, &call->gpu->capture_mode);
     }
     if (ho_gpu_has_context(call)) {
-        HO_CU_ANYWAY(call, cuCtxPopCurrent, &context);
+        ho_leave_context(call, &call->gpu->context);
     }
     if (call->gpu) {
         ho_mutex_unlock(&call->gpu->mutex);
@@ -102,7 +89,7 @@ bool ho_gpu_end(ho_gpu_call *call) {
 }
 
 void ho_gpu_pause(ho_gpu_call *call) {
-    const int device = call->gpu->ordinal;
+    const int device = call->gpu->context.ordinal;
     bool (*const interrupted)(void) = call->interrupted;
     if (!ho_gpu_end(call)) {
         return;
@@ -117,23 +104,9 @@ void ho_gpu_pause(ho_gpu_call *call) {
 
 bool ho_gpu_owns_stream(ho_gpu_call *call, int device, void *stream) {
     ho_gpu_begin(call, device);
-    const void *ours = call->gpu ? call->gpu->context : NULL;
+    const ho_context ours = call->gpu ? call->gpu->context : (ho_context){0};
     ho_gpu_end(call);
-    /* A default stream is the current context's. A thread that has none can only mean ours. */
-    void *context = NULL;
-    if (stream == HO_CU_STREAM_LEGACY || stream == HO_CU_STREAM_PER_THREAD) {
-        HO_CU(call, cuCtxGetCurrent, &context);
-    } else {
-        HO_CU(call, cuStreamGetCtx, stream, &context);
-    }
-    if (!context || context == ours) {
-        return true;
-    }
-    if (HO_CU(call, cuCtxPushCurrent, context)) {
-        HO_CU(call, cuStreamSynchronize, stream);
-        HO_CU_ANYWAY(call, cuCtxPopCurrent, &context);
-    }
-    return false;
+    return ho_context_has_stream(call, ours, stream);
 }
 
 /* A wait captures the event as it is at that moment, so one event serves for good. */
@@ -168,13 +141,14 @@ void ho_gpu_copy(ho_gpu_call *call, void *to, const void *from, int64_t bytes) {
 }
 
 static void *load_module(ho_gpu_call *call, const char *name) {
+    const ho_gpu_images *images = &ho_images[ho_vendor->id];
     size_t i = 0;
-    while (strcmp(ho_images.modules[i].name, name) != 0) {
+    while (strcmp(images->modules[i].name, name) != 0) {
         i++;
     }
     void *loaded;
     if (!call->gpu->modules[i] &&
-        HO_CU(call, cuModuleLoadData, &loaded, ho_images.modules[i].image)) {
+        HO_CU(call, cuModuleLoadData, &loaded, images->modules[i].image)) {
         call->gpu->modules[i] = loaded;
     }
     return call->gpu->modules[i];
@@ -189,10 +163,10 @@ ho_gpu_kernel ho_gpu_load(ho_gpu_call *call, int index) {
         if (!HO_CU(call, cuModuleGetFunction, &function, module, row->name) ||
             !HO_CU(call, cuOccupancyMaxActiveBlocksPerMultiprocessor, &resident, function,
                    HO_BLOCK_THREADS, 0)) {
-            return (ho_gpu_kernel){index, NULL, 1};
+            return (ho_gpu_kernel){index, NULL, 1, 1};
         }
         const int64_t capacity = ho_max(1, (int64_t)resident * call->gpu->multiprocessors);
-        *kernel = (ho_gpu_kernel){index, function, capacity};
+        *kernel = (ho_gpu_kernel){index, function, capacity, call->gpu->warp};
     }
     return *kernel;
 }
@@ -200,9 +174,9 @@ ho_gpu_kernel ho_gpu_load(ho_gpu_call *call, int index) {
 void ho_gpu_launch(ho_gpu_call *call, ho_gpu_kernel kernel, int64_t blocks, void *stream,
                    void *parameters, size_t bytes) {
     void *extra[] = {HO_CU_LAUNCH_BUFFER_POINTER, parameters, HO_CU_LAUNCH_BUFFER_SIZE, &bytes,
-                     NULL};
-    if (blocks > INT32_MAX) {
-        ho_gpu_fail(call, false, "the arrays have more elements than one CUDA launch can take");
+                     ho_vendor->launch_end};
+    if (blocks > ho_vendor->most_blocks) {
+        ho_gpu_fail(call, false, "the arrays have more elements than one launch can take");
     }
     if (HO_CU(call, cuLaunchKernel, kernel.function, (unsigned)blocks, 1, 1, HO_BLOCK_THREADS, 1, 1,
               0, stream, NULL, extra)) {

@@ -5,18 +5,16 @@
 #ifndef HALFOPS_GPU_DEVICE_H
 #define HALFOPS_GPU_DEVICE_H
 
-#include "gpu/driver.h"
-#include "gpu/images.h"
+#include "gpu/context.h"
 #include "gpu/kernels.h"
 #include "runtime/platform.h"
 
-#define HO_GPU_STREAM HO_CU_STREAM_LEGACY
+/* Known once a call has begun. */
+#define HO_GPU_STREAM (ho_vendor->legacy_stream)
 
 /* Call once, before anything else here. It does not touch the driver. */
 void ho_gpu_init(void);
 
-/* The architectures that the kernels were compiled for; empty in a build without CUDA. */
-const char *ho_gpu_architectures(void);
 /* How often the kernel at this place in the table has been launched. */
 int64_t ho_gpu_launches(int index);
 
@@ -57,6 +55,7 @@ typedef struct {
     int index; /* in the table */
     void *function;
     int64_t capacity; /* blocks that the device runs at once */
+    int warp;
 } ho_gpu_kernel;
 
 typedef struct {
@@ -71,9 +70,10 @@ typedef struct ho_kept_table ho_kept_table;
 struct ho_gpu {
     ho_mutex mutex;
     bool ready, current, relaxed, pool_ready;
-    int ordinal, handle, multiprocessors, has_pools;
+    ho_context context;
+    int multiprocessors, warp, has_pools;
     int capture_mode; /* the thread's own, while it is `relaxed` */
-    void *context, *pool, *event;
+    void *pool, *event;
     size_t total_bytes;
     int64_t large_bytes; /* in large allocations that are in use */
     ho_retired *retired;

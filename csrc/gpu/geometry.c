@@ -1,8 +1,7 @@
 #include "gpu/geometry.h"
 
-enum { WARP_BITS = 5, BLOCK_BITS = 8 };
-_Static_assert(1 << WARP_BITS == HO_WARP && 1 << BLOCK_BITS == HO_BLOCK_THREADS,
-               "as the kernels have them");
+enum { BLOCK_BITS = 8 };
+_Static_assert(1 << BLOCK_BITS == HO_BLOCK_THREADS, "as the kernels have it");
 
 void ho_write_axes(void *axes, const ho_dims *dims, int sets, unsigned present, bool indexed) {
     int64_t *next = axes;
@@ -49,17 +48,18 @@ int ho_team_bits(int64_t count) {
     return bits;
 }
 
-int ho_choose_team(bool by_columns, int64_t lanes, int64_t batches, int64_t capacity) {
+int ho_choose_team(bool by_columns, int64_t lanes, int64_t batches, ho_gpu_kernel kernel) {
     const int one_batch_each = ho_team_bits(batches);
     if (by_columns) {
         /* A warp reads along a row, unless the rows are too narrow for that. */
-        const int most = BLOCK_BITS - ho_team_bits(ho_min(lanes, HO_WARP));
+        const int most = BLOCK_BITS - ho_team_bits(ho_min(lanes, kernel.warp));
         const int least = BLOCK_BITS - ho_team_bits(lanes);
         return (int)ho_max(least, ho_min(most, ho_team_bits(batches / HO_BATCHES)));
     }
-    if (lanes < capacity * HO_BLOCK_THREADS >> one_batch_each) {
+    if (lanes < kernel.capacity * HO_BLOCK_THREADS >> one_batch_each) {
         return one_batch_each;
     }
     /* Up to a warp, sharing a row is what makes the loads coalesce. */
-    return (int)ho_max(ho_min(one_batch_each, WARP_BITS), ho_team_bits(batches / HO_BATCHES));
+    return (int)ho_max(ho_team_bits(ho_min(batches, kernel.warp)),
+                       ho_team_bits(batches / HO_BATCHES));
 }

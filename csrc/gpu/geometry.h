@@ -3,6 +3,7 @@
 #define HALFOPS_GPU_GEOMETRY_H
 
 #include "core/launch.h"
+#include "gpu/device.h"
 #include "plan/walk.h"
 
 /* Writes an HO_AXIS for each of the dimensions. It has `sets` strides, which are 0 for the sets
@@ -24,6 +25,6 @@ int ho_team_bits(int64_t count);
 
 /* `lanes` threads could each work alone on `batches` batches. Returns the bits of the number that
  * should share each such job. */
-int ho_choose_team(bool by_columns, int64_t lanes, int64_t batches, int64_t capacity);
+int ho_choose_team(bool by_columns, int64_t lanes, int64_t batches, ho_gpu_kernel kernel);
 
 #endif

@@ -2,16 +2,18 @@
 #ifndef HALFOPS_GPU_IMAGES_H
 #define HALFOPS_GPU_IMAGES_H
 
+typedef enum { HO_NVIDIA, HO_AMD, HO_VENDORS } ho_vendor_id;
+
 enum { HO_MAX_MODULES = 8 };
 
 typedef struct {
-    const char *architectures;
-    int toolkit_version; /* 1000 * major */
+    const char *architectures; /* NULL if the vendor's compiler was not used */
+    int toolkit_major;
     struct {
         const char *name;
         const void *image;
     } modules[HO_MAX_MODULES];
 } ho_gpu_images;
-extern const ho_gpu_images ho_images;
+extern const ho_gpu_images ho_images[HO_VENDORS];
 
 #endif

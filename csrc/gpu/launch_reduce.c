@@ -91,7 +91,7 @@ void ho_queue_reduction(ho_gpu_call *call, void *stream, const ho_reduce_plan *p
                       : p.vectors ? HO_VECTOR_BATCH * HO_VECTOR_BYTES / size
                                   : HO_ELEMENT_BATCH;
     const int64_t batches = ho_ceil_div(p.length, batch);
-    p.along_bits = ho_choose_team(p.by_columns, lanes, batches, kernel.capacity);
+    p.along_bits = ho_choose_team(p.by_columns, lanes, batches, kernel);
     const int64_t tiles = ho_ceil_div(lanes, HO_BLOCK_THREADS >> p.along_bits);
     p.tiles = (unsigned)tiles;
     p.segments = (unsigned)choose_segments(tiles, batches >> p.along_bits, kernel.capacity);

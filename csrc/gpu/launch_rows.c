@@ -30,8 +30,8 @@ static ho_gpu_kernel describe(ho_gpu_call *call, const ho_row_plan *plan, ho_row
     const int batch = ho_row_batch(plan->rule) * (vectors ? unit : 1);
     const int64_t batches = ho_ceil_div(p->length, batch);
     /* With one batch for each thread, a row stays in registers. */
-    p->along_bits = p->by_columns ? ho_choose_team(true, p->rows, batches, kernel.capacity)
-                                  : ho_team_bits(batches);
+    p->along_bits =
+        p->by_columns ? ho_choose_team(true, p->rows, batches, kernel) : ho_team_bits(batches);
     const int64_t tiles = ho_ceil_div(p->rows, HO_BLOCK_THREADS >> p->along_bits);
     p->tiles = (unsigned)ho_min(tiles, UINT32_MAX);
     /* Segments cost two more launches, so there are only as many as fill the device once. */

@@ -26,7 +26,7 @@ static void prepare_pool(ho_gpu_call *call) {
     ho_gpu *gpu = call->gpu;
     const ho_cu_pool_properties properties = {.allocation_type = HO_CU_ALLOCATION_PINNED,
                                               .location_type = HO_CU_LOCATION_DEVICE,
-                                              .location_id = gpu->ordinal};
+                                              .location_id = gpu->context.ordinal};
     void *made;
     if (!gpu->pool && HO_CU(call, cuMemPoolCreate, &made, &properties)) {
         gpu->pool = made;
@@ -97,8 +97,14 @@ static void free_array(ho_gpu_call *call, void *memory, int64_t bytes) {
  */
 static bool can_free_in_stream(const ho_gpu_call *call) {
     int status;
-    return !call->failed && call->gpu->has_pools &&
-           ho_driver.cuStreamIsCapturing(HO_GPU_STREAM, &status) == HO_CU_SUCCESS;
+    if (call->failed || !call->gpu->has_pools) {
+        return false;
+    }
+    if (ho_driver.cuStreamIsCapturing(HO_GPU_STREAM, &status) != HO_CU_SUCCESS) {
+        ho_forget_error();
+        return false;
+    }
+    return true;
 }
 
 void ho_gpu_free(ho_gpu_call *call, void *memory, int64_t bytes, bool shared) {

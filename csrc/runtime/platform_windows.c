@@ -84,6 +84,7 @@ bool ho_is_resident(const void *address) {
 void *ho_library_open(const char *name) {
     return LoadLibraryExA(name, NULL, LOAD_LIBRARY_SEARCH_SYSTEM32);
 }
+void *ho_library_loaded(const char *name) { return GetModuleHandleA(name); }
 void *ho_library_symbol(void *library, const char *name) {
     return (void *)GetProcAddress(library, name);
 }

@@ -1,5 +1,5 @@
-/* The CUDA language, as far as the kernels use it, for a host compiler. It is included ahead of
- * each .cu file. */
+/* The CUDA language, as far as the kernels use it, and the macros of cuda/vendor.cuh, for a host
+ * compiler. It is included ahead of each .cu file. */
 #ifndef HALFOPS_EMULATOR_DEVICE_H
 #define HALFOPS_EMULATOR_DEVICE_H
 
@@ -24,6 +24,8 @@
 /* One block runs at a time, so one copy serves them all. */
 #define __shared__ static
 
+#define HO_WARP emulator::WARP_LANES
+#define HO_SHUFFLE_XOR(value, distance) shuffle_xor(value, distance)
 #define HO_KERNEL(name, Parameters, resident) EMULATED_KERNEL(name, Parameters, resident)
 #define EMULATED_KERNEL(name, Parameters, resident)                                                \
     static void name(const Parameters &p);                                                         \
@@ -92,12 +94,12 @@ inline unsigned atomicMax(unsigned *at, unsigned value) {
 }
 
 template <typename T>
-T __shfl_xor_sync(unsigned mask, T value, int distance, const char *file = __builtin_FILE(),
-                  int line = __builtin_LINE()) {
+T shuffle_xor(T value, int distance, const char *file = __builtin_FILE(),
+              int line = __builtin_LINE()) {
     static_assert(sizeof(T) == 4 || sizeof(T) == 8);
     uint64_t bits = 0;
     memcpy(&bits, &value, sizeof value);
-    bits = emulator::shuffle(mask, bits, distance, file, line);
+    bits = emulator::shuffle(bits, distance, file, line);
     memcpy(&value, &bits, sizeof value);
     return value;
 }

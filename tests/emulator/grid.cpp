@@ -26,7 +26,7 @@ uint64_t warp_round;
 
 namespace {
 
-constexpr int WARPS = BLOCK_THREADS / WARP_LANES;
+const int WARPS = BLOCK_THREADS / WARP_LANES;
 
 enum Stop { RETURN, BARRIER, SHUFFLE };
 
@@ -88,7 +88,7 @@ bool start_next_round() {
     warp_round++;
     if (common_stop(warp, WARP_LANES, 1) == SHUFFLE) {
         std::for_each(warp, warp + WARP_LANES, [](Thread &lane) { lane.published = lane.offered; });
-    } else if (++grid.warp_turn == WARPS) {
+    } else if (++grid.warp_turn == grid.warps.size()) {
         grid.warp_turn = 0;
         if (common_stop(threads, WARPS, WARP_LANES) == RETURN) {
             return ++grid.block_turn < grid.blocks.size() && !(grid.is_enough && grid.is_enough());
@@ -99,7 +99,7 @@ bool start_next_round() {
 
 /* Gives the next thread its turn. Returns the fibre to resume, or null if the thread is new. */
 Fibre *next_turn() {
-    if (grid.lane_turn == WARP_LANES && !start_next_round()) {
+    if (grid.lane_turn == grid.lanes.size() && !start_next_round()) {
         return &host;
     }
     blockIdx.x = grid.blocks[grid.block_turn];
@@ -200,9 +200,9 @@ size_t run_grid(const Kernel &kernel, unsigned blocks, const void *parameters, u
 
 void barrier(const char *file, int line) { wait(BARRIER, file, line, 0); }
 
-uint64_t shuffle(unsigned mask, uint64_t value, int distance, const char *file, int line) {
-    if (mask != 0xffffffff || distance < 0 || distance >= WARP_LANES) {
-        fail("a shuffle has a partial mask or reaches outside its warp");
+uint64_t shuffle(uint64_t value, int distance, const char *file, int line) {
+    if (distance < 0 || distance >= WARP_LANES) {
+        fail("a shuffle reaches outside its warp");
     }
     wait(SHUFFLE, file, line, value);
     return threads[threadIdx.x ^ distance].published;

@@ -7,7 +7,9 @@
 
 namespace emulator {
 
-constexpr int WARP_LANES = 32, BLOCK_THREADS = 256;
+constexpr int BLOCK_THREADS = 256, MOST_WARP_LANES = 64;
+/* Each vendor's library defines it, so that the kernels are compiled once for both. */
+extern const int WARP_LANES;
 
 /* Fills memory that nothing has written. It reads as NaN in every floating-point format. */
 constexpr uint8_t POISON = 0xff;
@@ -42,7 +44,7 @@ struct Index {
 };
 extern Index threadIdx, blockIdx, gridDim;
 void barrier(const char *file, int line);
-uint64_t shuffle(unsigned mask, uint64_t value, int distance, const char *file, int line);
+uint64_t shuffle(uint64_t value, int distance, const char *file, int line);
 
 } // namespace emulator
 

@@ -6,7 +6,7 @@ struct specimen {
     long long count, flawed;
 };
 
-constexpr unsigned THREADS = 256, ALL_LANES = 0xffffffff;
+constexpr unsigned THREADS = 256;
 
 HO_KERNEL(specimen_copy, specimen, 1) {
     const long long i = blockIdx.x * THREADS + threadIdx.x;
@@ -27,14 +27,14 @@ HO_KERNEL(specimen_shared_overflow, specimen, 1) {
 }
 
 HO_KERNEL(specimen_divergent_barrier, specimen, 1) {
-    if (threadIdx.x >= 32 * p.flawed) {
+    if (threadIdx.x >= HO_WARP * p.flawed) {
         __syncthreads();
     }
 }
 
 HO_KERNEL(specimen_divergent_shuffle, specimen, 1) {
     if (threadIdx.x >= p.flawed) {
-        __shfl_xor_sync(ALL_LANES, 0, 1);
+        HO_SHUFFLE_XOR(0, 1);
     }
 }
 
@@ -42,19 +42,24 @@ HO_KERNEL(specimen_divergent_shuffle, specimen, 1) {
 HO_KERNEL(specimen_sum, specimen, 1) {
     __shared__ unsigned partials[THREADS / 32];
     unsigned sum = p.from[blockIdx.x * THREADS + threadIdx.x];
-    for (int distance = 16; distance; distance /= 2) {
-        sum += __shfl_xor_sync(ALL_LANES, sum, distance);
+    for (int distance = HO_WARP / 2; distance; distance /= 2) {
+        sum += HO_SHUFFLE_XOR(sum, distance);
     }
-    partials[threadIdx.x / 32] = sum;
+    partials[threadIdx.x / HO_WARP] = sum;
     if (!p.flawed) {
         __syncthreads();
     }
     if (threadIdx.x == 0) {
         p.to[blockIdx.x] = 0;
-        for (const unsigned partial : partials) {
-            p.to[blockIdx.x] += partial;
+        for (unsigned warp = 0; warp < THREADS / HO_WARP; warp++) {
+            p.to[blockIdx.x] += partials[warp];
         }
     }
+}
+
+/* Each thread gets the number of its warp's last. */
+HO_KERNEL(specimen_last_lane, specimen, 1) {
+    p.to[threadIdx.x] = HO_SHUFFLE_XOR(threadIdx.x, ~threadIdx.x % HO_WARP);
 }
 
 /* A race: what remains is the index of the thread that ran last. */

@@ -64,7 +64,7 @@ void poison_arena() {
 }
 
 struct Instruction {
-    std::array<unsigned, WARP_LANES> visits{};
+    std::array<unsigned, MOST_WARP_LANES> visits{};
     std::vector<std::vector<uintptr_t>> sectors{}; /* for each visit, each of them once */
 };
 

@@ -10,8 +10,16 @@ import numpy as np
 import pytest
 
 import halfops
-from backends import require_cuda, require_two_devices
-from cuda_driver import EMULATED, LEGACY_STREAM, PER_THREAD_STREAM, Stream, emulator
+from backends import NarrowDeviceView, require_cuda, require_two_devices
+from cuda_driver import (
+    AMD,
+    DLPACK_GPU,
+    EMULATED,
+    LEGACY_STREAM,
+    PER_THREAD_STREAM,
+    Stream,
+    emulator,
+)
 from halfops import _core
 from oracles import assert_same_values, peer
 
@@ -20,7 +28,6 @@ needs_emulator = pytest.mark.skipif(not EMULATED, reason="reads the emulator's c
 
 SIZE = 3001
 DTYPES = [halfops.bfloat16, np.float16, np.float32]
-DLPACK_CUDA = 2
 
 
 @pytest.fixture(autouse=True)
@@ -63,12 +70,12 @@ class WithInterface(Foreign):
     @property
     def __cuda_array_interface__(self):
         interface = self.memory.__cuda_array_interface__
-        return interface | {"stream": self.stream.handle} | dict(self.changes)
+        return interface | {"stream": self.stream.in_interface} | dict(self.changes)
 
 
 class WithDLPack(Foreign):
     def __dlpack_device__(self):
-        return DLPACK_CUDA, 0
+        return DLPACK_GPU, 0
 
     def __dlpack__(self, *, stream=-1, **options):
         if stream != -1:  # As in PyTorch, a consumer that names no stream gets no fence.
@@ -145,7 +152,7 @@ def test_dlpack_copies_to_the_host_when_asked():
     array = halfops.cuda.to_device(integers(0))
     for copy in None, True:
         assert_same_values(np.from_dlpack(array, device="cpu", copy=copy), integers(0))
-    for options in {"dl_device": (1, 0), "copy": False}, {"dl_device": (DLPACK_CUDA, 1)}:
+    for options in {"dl_device": (1, 0), "copy": False}, {"dl_device": (DLPACK_GPU, 1)}:
         with pytest.raises(BufferError, match="dl_device"):
             array.__dlpack__(**options)
 
@@ -187,10 +194,27 @@ def test_interface_names_a_stream_that_holds_the_result(dtype, typestr):
 
 def test_dlpack_consumer_waits_for_the_result():
     consumer, result = Stream(), halfops.cast(halfops.cuda.to_device(integers(0, "f2")), "f4")
-    assert result.__dlpack_device__() == (DLPACK_CUDA, 0)
+    assert result.__dlpack_device__() == (DLPACK_GPU, 0)
     assert '"dltensor"' in repr(result.__dlpack__(stream=consumer.handle))
     assert '"dltensor_versioned"' in repr(result.__dlpack__(max_version=(1, 0)))
     assert consumer.read(address(result), 4 * SIZE) == integers(0).tobytes()
+
+
+def test_dlpack_streams_are_the_vendors():
+    array = halfops.cuda.to_device(integers(0))
+    for stream in None, -1, LEGACY_STREAM, PER_THREAD_STREAM:
+        array.__dlpack__(stream=stream)
+    for stream in -2, 2**70, "1", *([] if AMD else [0]):
+        with pytest.raises(ValueError, match="stream is"):
+            array.__dlpack__(stream=stream)
+
+
+def test_array_of_the_other_vendor_is_refused():
+    array = halfops.cuda.to_device(integers(0).astype(halfops.float8_e4m3fn))
+    x = NarrowDeviceView(array.to_numpy(), 0, array)
+    x.__dlpack_device__ = lambda: (2 if AMD else 10, 0)
+    with pytest.raises(ValueError, match=f"x is on an {'NVIDIA' if AMD else 'AMD'} GPU"):
+        halfops.cast(x, "f4")
 
 
 def test_memory_outlives_a_consumers_pending_work():
@@ -351,7 +375,7 @@ def test_second_device():
     x = halfops.cuda.to_device(integers(1), "cuda:1")
     total = halfops.sum(x)
     assert x.device == total.device == "cuda:1"
-    assert x.__dlpack_device__() == (DLPACK_CUDA, 1)
+    assert x.__dlpack_device__() == (DLPACK_GPU, 1)
     assert float(total) == halfops.sum(integers(1), device="cuda:1") == integers(1).sum()
     with pytest.raises(ValueError, match="cuda:1"):
         halfops.logaddexp(x, halfops.cuda.to_device(integers(1)))

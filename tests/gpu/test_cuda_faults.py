@@ -5,23 +5,32 @@ import itertools
 import multiprocessing
 import os
 import re
+import shutil
+import sys
 import textwrap
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 import halfops
 from backends import require_cuda
-from cuda_driver import EMULATED, OUT_OF_MEMORY, emulator, run_fresh
+from cuda_driver import (
+    AMD,
+    EMULATED,
+    LIBRARY,
+    NO_BINARY_FOR_GPU,
+    OUT_OF_MEMORY,
+    SYMBOLS,
+    TOOLKIT,
+    emulator,
+    reported,
+    run_fresh,
+)
 from halfops import _core
 from oracles import assert_same_values
 
 pytestmark = pytest.mark.cuda
 needs_emulator = pytest.mark.skipif(not EMULATED, reason="injects faults")
-
-DRIVER_API = Path(__file__).parents[2] / "csrc/gpu/driver_api.h"
-DRIVER_FUNCTIONS = re.findall(r"X\((cu\w+)", DRIVER_API.read_text())
 
 PRELUDE = """
 import os, numpy as np, halfops
@@ -54,11 +63,11 @@ def assert_unavailable(cause, setup="", **environment):
 
 def test_host_work_does_not_load_the_driver():
     require_cuda()
-    code = """
+    code = f"""
         import halfops.cuda
         def is_loaded():
             with open("/proc/self/maps") as maps:
-                return "libcuda.so" in maps.read()
+                return {LIBRARY[:10]!r} in maps.read()
         halfops.sum(halfops.logaddexp(x, x))
         halfops.adam_step(*(x.copy() for _ in range(4)), step=1)
         print(is_loaded(), halfops.cuda.is_available(), is_loaded())
@@ -66,19 +75,72 @@ def test_host_work_does_not_load_the_driver():
     assert lines_printed(code) == ["False True True"]
 
 
+def built_for(prefix):
+    return any(name.startswith(prefix) for name in _core.CUDA_ARCHITECTURES.split())
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="hides the driver from Linux's loader")
 def test_no_driver(tmp_path):
-    (tmp_path / "libcuda.so.1").touch()  # The loader stops here, so this hides a real driver.
+    # The loader stops at an empty file, so these hide the real ones.
+    for name in "libcuda.so.1", *(f"libamdhip64.so{end}" for end in ("", ".5", ".6", ".7")):
+        (tmp_path / name).touch()
+    nvidia = "no CUDA driver" if built_for("sm_") else "NVIDIA GPUs need a build .* nvcc"
+    amd = "no ROCm driver" if built_for("gfx") else "AMD GPUs need a build .* hipcc"
+    cause = f"{nvidia}.*; .*{amd}" if _core.CUDA_ARCHITECTURES else "built without CUDA.*hipcc"
     path = os.pathsep.join([str(tmp_path), os.environ.get("LD_LIBRARY_PATH", "")])
-    cause = "no CUDA driver" if _core.CUDA_ARCHITECTURES else "built without CUDA"
     assert_unavailable(cause, LD_LIBRARY_PATH=path)
+
+
+@pytest.mark.skipif(not (AMD and EMULATED), reason="needs a build for AMD GPUs")
+def test_real_hip_runtime_has_every_function():
+    """It is installed with hipcc. A function that it lacked would be named instead."""
+    path = os.path.dirname(shutil.which("hipcc")) + "/../lib"
+    hidden = {"CUDA_VISIBLE_DEVICES": "-1", "ROCR_VISIBLE_DEVICES": "-1"}
+    assert_unavailable("no ROCm device", LD_LIBRARY_PATH=path, **hidden)
+
+
+@pytest.mark.skipif(not (AMD and EMULATED), reason="needs a build for AMD GPUs")
+def test_hip_runtime_that_is_loaded_already_is_used(tmp_path):
+    """As PyTorch's own is, which is not on the loader's path."""
+    setup = f"import ctypes; ctypes.CDLL({os.environ['LD_LIBRARY_PATH']!r} + '/libamdhip64.so')"
+    (tmp_path / "libcuda.so.1").touch()
+    code = f"{setup}; attempt(halfops.sum, x, device='cuda')"
+    assert lines_printed(code, LD_LIBRARY_PATH=str(tmp_path)) == ["100.0"]
 
 
 @needs_emulator
 def test_old_driver():
-    assert_unavailable("too old", "from cuda_driver import *; emulator['driver_version'] = 11000")
+    setup = "from cuda_driver import *; emulator['driver_version'] = "
+    setup += "50100000" if AMD else "11010"
+    assert_unavailable(f"too old: it supports {TOOLKIT} {'5.1' if AMD else '11.1'},", setup)
 
 
 @needs_emulator
+@pytest.mark.skipif(AMD, reason="tests CUDA's versions")
+def test_any_driver_of_the_compilers_major_version_will_do():
+    code = """
+        from cuda_driver import emulator
+        emulator["driver_version"] = emulator["driver_version"] // 1000 * 1000
+        attempt(halfops.sum, x, device="cuda")
+    """
+    assert lines_printed(code) == ["100.0"]
+
+
+@needs_emulator
+def test_show_config_says_which_device_has_no_kernels():
+    code = f"""
+        from cuda_driver import emulator
+        with emulator.failing("cuModuleLoadData", 2, {NO_BINARY_FOR_GPU}):
+            halfops.show_config()
+    """
+    kernels, devices, second = lines_printed(code)[-3:]
+    assert ("gfx" if AMD else "sm_") in kernels
+    assert devices == "CUDA devices: 2"
+    assert re.match("cuda:1 is not usable: .*not built for this GPU", second)
+
+
+@needs_emulator
+@pytest.mark.skipif(AMD, reason="these statuses are CUDA's")
 @pytest.mark.parametrize(("status", "cause"), [(34, "stub"), (36, "too old"), (803, "differ")])
 def test_driver_that_does_not_start(status, cause):
     setup = "from cuda_driver import *; "
@@ -89,7 +151,7 @@ def test_driver_that_does_not_start(status, cause):
 def test_no_device():
     require_cuda()
     setup = "from cuda_driver import *; emulator['devices'] = 0" if EMULATED else ""
-    assert_unavailable("no CUDA device", setup, CUDA_VISIBLE_DEVICES="")
+    assert_unavailable(f"no {TOOLKIT} device", setup, CUDA_VISIBLE_DEVICES="")
 
 
 def test_no_such_device():
@@ -173,7 +235,7 @@ def use_everything(kept):
 
 
 def count_calls():
-    before = {name: emulator[name] for name in DRIVER_FUNCTIONS}
+    before = {name: emulator[name] for name in SYMBOLS}
     use_everything(kept := [])
     calls = {name: emulator[name] - count for name, count in before.items()}
     kept.clear()
@@ -186,9 +248,9 @@ def live_allocations():
 
 def assert_failure_is_reported(name, nth):
     kept = []
-    with emulator.failing(name, nth), pytest.raises(RuntimeError, match=name):
+    with emulator.failing(name, nth), pytest.raises(RuntimeError, match=reported(name)):
         use_everything(kept)
-    assert emulator["context_depth"] == 0
+    assert emulator["context_depth"] == emulator["last_error"] == 0
 
 
 @pytest.fixture
@@ -233,7 +295,7 @@ def fail_then_retry(name, nth):
 def fail_each_call_that_sets_up():
     """Needs a process that has not used the driver."""
     first, routine, live = in_child(survey)
-    for name in DRIVER_FUNCTIONS:
+    for name in SYMBOLS:
         if first[name] > routine[name]:
             for nth in {1, (first[name] + 1) // 2, first[name]}:
                 assert in_child(fail_then_retry, name, nth) in (live, None), (name, nth)
@@ -257,7 +319,9 @@ def test_failure_while_pinned_buffers_grow():
             print(halfops.sum(x, device="cuda"), emulator["pinned_allocations"])
     """
     lines = lines_printed(code)
-    assert [line.split()[1] for line in lines[::2]] == ["cuMemFreeHost", "cuMemHostAlloc"]
+    assert [line.split()[1] for line in lines[::2]] == [
+        *map(reported, ["cuMemFreeHost", "cuMemHostAlloc"])
+    ]
     assert lines[1::2] == ["100.0 3"] * 2
 
 

@@ -9,7 +9,7 @@ import pytest
 
 import halfops
 from backends import require_cuda, require_two_devices
-from cuda_driver import EMULATED, LEGACY_STREAM, Stream, context, emulator
+from cuda_driver import EMULATED, LEGACY_STREAM, Stream, context, current_device, emulator, reported
 from halfops.cuda import to_device
 
 pytestmark = pytest.mark.cuda
@@ -51,6 +51,7 @@ def test_plain_cuda_is_the_threads_current_device():
         assert to_device(ONES, "cuda:0").device == "cuda:0"
         assert to_device(on_first) is on_first
         assert halfops.sum(on_first, device="cuda").device == "cuda:0"
+        assert current_device() == 1
 
 
 @needs_emulator
@@ -71,7 +72,7 @@ def test_host_arrays_are_staged_through_the_current_device():
 def test_stream_of_another_device_than_the_arrays(handle, protocol):
     """CuPy names the current device's stream. The work on the array is in one of its own."""
     memory, own, named = to_device(ONES, "cuda:1"), Stream(device=1), Stream(handle)
-    interface = memory.__cuda_array_interface__ | {"stream": named.handle}
+    interface = memory.__cuda_array_interface__ | {"stream": named.in_interface}
     x = types.SimpleNamespace(__cuda_array_interface__=interface)
     if protocol == "both":
         x.__dlpack__, x.__dlpack_device__ = memory.__dlpack__, memory.__dlpack_device__
@@ -88,6 +89,7 @@ def test_freeing_an_array_does_not_spoil_a_capture(share, blocking):
     arrays = [share(to_device(ONES)), share(to_device(np.ones(1 << 22, "f4")))]
     with Stream(blocking=blocking).capture():
         arrays.clear()
+        assert not EMULATED or emulator["last_error"] == 0
 
 
 @needs_emulator
@@ -124,4 +126,4 @@ def test_failure_to_free_is_reported(monkeypatch):
     monkeypatch.setattr(sys, "unraisablehook", reports.append)
     with emulator.failing("cuMemFreeAsync"):
         del array
-    assert ["cuMemFreeAsync" in str(report.exc_value) for report in reports] == [True]
+    assert [reported("cuMemFreeAsync") in str(report.exc_value) for report in reports] == [True]

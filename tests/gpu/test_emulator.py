@@ -5,7 +5,9 @@ import ctypes
 import pytest
 
 from cuda_driver import (
+    AMD,
     EMULATED,
+    EMULATED_WARP,
     INVALID_CONTEXT,
     LEGACY_STREAM,
     Stream,
@@ -13,6 +15,7 @@ from cuda_driver import (
     emulator,
     library,
     run_fresh,
+    status_of,
 )
 from specimens import allocate, launch
 
@@ -80,9 +83,9 @@ def test_pageable_memory_is_read_when_the_stream_gets_there():
 @pytest.mark.parametrize(
     ("blocking", "spoil"),
     [
-        (False, lambda: library().cuCtxSynchronize()),
-        (False, lambda: library().cuMemAlloc_v2(ctypes.byref(ctypes.c_void_p()), 4)),
-        (True, lambda: library().cuEventRecord(None, ctypes.c_void_p(LEGACY_STREAM))),
+        (False, lambda: status_of("cuCtxSynchronize")),
+        (False, lambda: status_of("cuMemAlloc", ctypes.byref(ctypes.c_void_p()), 4)),
+        (True, lambda: status_of("cuEventRecord", None, LEGACY_STREAM)),
     ],
     ids=["waiting", "allocating", "the legacy stream"],
 )
@@ -94,11 +97,24 @@ def test_capture_is_invalidated(blocking, spoil):
         spoil()
 
 
+@pytest.mark.skipif(AMD, reason="every thread has a device")
 def test_call_without_a_context_is_refused():
-    stream = Stream()
-    assert library().cuStreamSynchronize(ctypes.c_void_p(stream.handle)) == INVALID_CONTEXT
+    assert status_of("cuStreamSynchronize", Stream().handle) == INVALID_CONTEXT
+
+
+@pytest.mark.skipif(not AMD, reason="tests HIP's ways")
+def test_hip_has_none_of_cudas_names_and_keeps_an_error():
+    assert not hasattr(library(), "cuInit")
+    with context():
+        assert status_of("cuStreamSynchronize", 1) != 0
+        assert status_of("cuStreamSynchronize", 0) == 0
+        assert [bool(status_of("hipGetLastError")) for _ in range(2)] == [True, False]
+
+
+def test_shuffle_reaches_a_whole_warp():
+    assert launch("specimen_last_lane", 256) == [n | (EMULATED_WARP - 1) for n in range(256)]
 
 
 def test_only_the_chosen_call_fails():
     with emulator.failing("cuInit", 2, status=7):
-        assert [library().cuInit(0) for _ in range(3)] == [0, 7, 0]
+        assert [status_of("cuInit", 0) for _ in range(3)] == [0, 7, 0]

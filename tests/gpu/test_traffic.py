@@ -6,7 +6,7 @@ import json
 import pytest
 from benchmark_survey import MULTIPROCESSORS
 
-from cuda_driver import EMULATED, emulator, run_fresh
+from cuda_driver import EMULATED, EMULATED_WARP, emulator, run_fresh
 from specimens import allocate, enqueue
 from traffic import Launch, survey
 
@@ -51,18 +51,19 @@ def surveyed(kernel, words, argument, source_words=None):
 
 
 @pytest.mark.parametrize(
-    ("stride", "per_warp"), [(0, 1), (1, 4), (2, 8), (4, 16), (8, 32), (9, 32)]
+    ("stride", "per_32"), [(0, 32 / EMULATED_WARP), (1, 4), (2, 8), (4, 16), (8, 32), (9, 32)]
 )
-def test_sectors_of_a_strided_load(stride, per_warp):
+def test_sectors_of_a_strided_load(stride, per_32):
     launch = surveyed("specimen_strided", 1 << 26, stride)
     assert launch.sampled_blocks < 1000
-    assert (launch.loads, launch.stores) == pytest.approx((per_warp << 21, 4 << 21))
+    assert (launch.loads, launch.stores) == pytest.approx((per_32 * 2**21, 4 << 21))
     assert bool(faults(8 << 26, [launch])) == (stride != 1)
 
 
 def test_misaligned_load_touches_one_more_sector():
     launch = surveyed("specimen_copy", 1 << 20, 1, source_words=(1 << 20) + 1)
-    assert (launch.loads, launch.stores) == pytest.approx((5 << 15, 4 << 15))
+    warps = (1 << 20) // EMULATED_WARP
+    assert (launch.loads, launch.stores) == pytest.approx(((4 << 15) + warps, 4 << 15))
 
 
 @pytest.mark.parametrize("passes", [1, 3])
@@ -74,7 +75,7 @@ def test_each_pass_in_place_is_counted(passes):
 def test_only_a_small_array_stays_in_the_cache():
     small, large = (surveyed("specimen_table", 1 << 20, 0, words) for words in (32, 1 << 16))
     assert small.loads == 4 * emulator["multiprocessors"]
-    assert large.loads == pytest.approx(4 << 15)
+    assert large.loads == pytest.approx(4 * (1 << 20) / EMULATED_WARP)
 
 
 @pytest.mark.parametrize(("blocks", "fills"), [(1, False), (131, False), (132, True)])

@@ -1,5 +1,6 @@
-"""The CUDA driver through ctypes, for tests that play another library, and the emulator's controls.
+"""The driver through ctypes, for tests that play another library, and the emulator's controls.
 
+Functions go by CUDA's names. With HALFOPS_TEST_VENDOR=amd, HIP's are called in their place.
 Nothing here imports halfops or NumPy, so a fresh process can set up the emulator before them.
 """
 
@@ -7,25 +8,55 @@ import contextlib
 import ctypes
 import functools
 import os
+import re
 import subprocess
 import sys
 import textwrap
 from ctypes import byref, c_char_p, c_int, c_longlong, c_size_t, c_void_p
+from pathlib import Path
 from typing import ClassVar
 
 EMULATED = os.environ.get("HALFOPS_TEST_CUDA") == "emulated"
-LEGACY_STREAM, PER_THREAD_STREAM = 1, 2
-OUT_OF_MEMORY, INVALID_CONTEXT, UNKNOWN_ERROR = 2, 201, 999
+AMD = {"nvidia": False, "amd": True}[os.environ.get("HALFOPS_TEST_VENDOR", "nvidia")]
+TOOLKIT, LIBRARY = ("ROCm", "libamdhip64.so") if AMD else ("CUDA", "libcuda.so.1")
+DLPACK_GPU, EMULATED_WARP = (10, 64) if AMD else (2, 32)
+LEGACY_STREAM, PER_THREAD_STREAM = 0 if AMD else 1, 2
+OUT_OF_MEMORY, INVALID_CONTEXT, NO_BINARY_FOR_GPU, UNKNOWN_ERROR = 2, 201, 209, 999
+
+_API = (Path(__file__).parents[2] / "csrc/gpu/driver_api.h").read_text()
+_FUNCTIONS = re.findall(r'X\((\w+), "(\w*)",[\s\\]+(hip\w+)?', _API)
+# The symbol of each function that halfops calls in this vendor's library.
+SYMBOLS = {
+    name: hip_name if AMD and hip_name else name + suffix
+    for name, suffix, hip_name in _FUNCTIONS
+    if hip_name or name.startswith("hip") == AMD
+}
+_OTHER_SYMBOLS = {
+    "cuStreamBeginCapture": "hipStreamBeginCapture" if AMD else "cuStreamBeginCapture_v2",
+    "cuStreamEndCapture": "hipStreamEndCapture" if AMD else "cuStreamEndCapture",
+}
+
+
+def reported(name):
+    """What halfops calls a function in a message."""
+    return SYMBOLS[name].removesuffix("_v2")
 
 
 @functools.cache
 def library():
-    return ctypes.CDLL("libcuda.so.1")
+    return ctypes.CDLL(LIBRARY)
+
+
+def status_of(name, *arguments):
+    """Calls a driver function. Python integers are passed 64 bits wide."""
+    function = getattr(library(), SYMBOLS.get(name) or _OTHER_SYMBOLS[name])
+    return function(*(c_size_t(a) if type(a) is int else a for a in arguments))
 
 
 def call(name, *arguments):
-    """Calls a driver function. Python integers are passed 64 bits wide."""
-    status = getattr(library(), name)(*(c_size_t(a) if type(a) is int else a for a in arguments))
+    status = status_of(name, *arguments)
+    if AMD:
+        status_of("hipGetLastError")
     assert status == 0, f"{name} returned {status}"
 
 
@@ -36,14 +67,22 @@ def create(name, *arguments):
     return handle.value
 
 
+def current_device():
+    call("hipGetDevice" if AMD else "cuCtxGetDevice", byref(device := c_int()))
+    return device.value
+
+
 @contextlib.contextmanager
 def context(device=0):
     call("cuInit", 0)
-    call("cuCtxPushCurrent_v2", create("cuDevicePrimaryCtxRetain", device))
-    try:
+    with contextlib.ExitStack() as stack:
+        if AMD:
+            stack.callback(call, "hipSetDevice", current_device())
+            call("hipSetDevice", device)
+        else:
+            call("cuCtxPushCurrent", create("cuDevicePrimaryCtxRetain", device))
+            stack.callback(create, "cuCtxPopCurrent")
         yield
-    finally:
-        create("cuCtxPopCurrent_v2")
 
 
 class Stream:
@@ -55,7 +94,8 @@ class Stream:
     def __init__(self, handle=None, *, blocking=False, device=0):
         self.device = device
         with context(device):
-            self.handle = handle or create("cuStreamCreate", int(not blocking))
+            self.handle = create("cuStreamCreate", int(not blocking)) if handle is None else handle
+        self.in_interface = self.handle or 1  # __cuda_array_interface__ forbids 0.
 
     def _call(self, name, *arguments):
         with context(self.device):
@@ -64,12 +104,12 @@ class Stream:
     def write(self, address, data):
         """Queues a copy of bytes to the device."""
         self._sources.append(data)
-        self._call("cuMemcpyHtoDAsync_v2", address, data, len(data), self.handle)
+        self._call("cuMemcpyHtoDAsync", address, data, len(data), self.handle)
 
     def read(self, address, size):
         """Device bytes, once this stream's work is done."""
         data = ctypes.create_string_buffer(size)
-        self._call("cuMemcpyDtoHAsync_v2", data, address, size, self.handle)
+        self._call("cuMemcpyDtoHAsync", data, address, size, self.handle)
         self._call("cuStreamSynchronize", self.handle)
         return data.raw
 
@@ -83,7 +123,7 @@ class Stream:
     def capture(self):
         """Captures a graph in the global mode, as PyTorch does. Fails if anything spoils it."""
         call("cuThreadExchangeStreamCaptureMode", byref(c_int(0)))
-        self._call("cuStreamBeginCapture_v2", self.handle, 0)
+        self._call("cuStreamBeginCapture", self.handle, 0)
         try:
             yield
         finally:
@@ -95,8 +135,8 @@ class Emulator:
 
     Settings: devices, driver_version, memory_bytes, memory_pools, multiprocessors, skip_launches,
     survey (see traffic.py), and schedule, which picks the next launch's order of blocks and
-    threads. Counters: device_allocations, pinned_allocations, allocated_bytes, pool_growths and
-    context_depth.
+    threads. Counters: device_allocations, pinned_allocations, allocated_bytes, pool_growths, and
+    for this thread context_depth and HIP's last_error.
     """
 
     def __getitem__(self, name):

@@ -4,7 +4,7 @@ import array
 import ctypes
 import struct
 
-from cuda_driver import LEGACY_STREAM, Stream, call, context, create
+from cuda_driver import AMD, LEGACY_STREAM, Stream, call, context, create
 
 
 @context()
@@ -21,7 +21,8 @@ def enqueue(name, source, target, count, flawed):
     """Queues a specimen with a thread for each of `count` words."""
     function = create("cuModuleGetFunction", create("cuModuleLoadData", b"-"), name.encode())
     parameters, length = (ctypes.c_uint64 * 4)(source, target, count, flawed), ctypes.c_size_t(32)
-    extra = (ctypes.c_void_p * 5)(1, ctypes.addressof(parameters), 2, ctypes.addressof(length), 0)
+    end = 3 if AMD else 0
+    extra = (ctypes.c_void_p * 5)(1, ctypes.addressof(parameters), 2, ctypes.addressof(length), end)
     call("cuLaunchKernel", function, -(-count // 256), 1, 1, 256, 1, 1, 0, LEGACY_STREAM, 0, extra)
 
 

@@ -1,5 +1,7 @@
 """tools/check_layers.py, on small trees that keep or break each of its rules."""
 
+import os
+
 import pytest
 
 from processes import ROOT, python
@@ -14,7 +16,7 @@ def complaints(tmp_path):
             (tmp_path / name).write_text("".join(f"#include {x}\n" for x in headers.split()))
         result = python(ROOT / "tools/check_layers.py", tmp_path)
         assert result.returncode == bool(result.stderr)
-        return result.stderr.splitlines()
+        return result.stderr.replace(os.sep, "/").splitlines()
 
     return run
 

@@ -2,7 +2,6 @@
 
 #include <stdatomic.h>
 
-#include "python/array/dlpack_abi.h"
 #include "python/array/dlpack_export.h"
 #include "python/array/gpu_error.h"
 #include "python/array/transfer.h"
@@ -140,18 +139,19 @@ static PyObject *refuse_array(PyObject *Py_UNUSED(self), PyObject *Py_UNUSED(arg
                         "a DeviceArray is in GPU memory; call .to_numpy() to copy it to the host");
 }
 
-/* DLPack's streams: None and 1 are halfops' own, -1 asks for no ordering, and 0 is forbidden. */
+/* DLPack's streams: None and 1 are halfops' own, and -1 asks for no ordering. 0 is halfops' own on
+ * ROCm, and forbidden on CUDA. */
 static int order_consumer(const device_array *self, PyObject *stream) {
-    void *handle = stream == Py_None      ? HO_GPU_STREAM
-                   : PyLong_Check(stream) ? PyLong_AsVoidPtr(stream)
-                                          : NULL;
-    if (!handle || (intptr_t)handle < -1) {
+    void *handle = PyLong_Check(stream) ? PyLong_AsVoidPtr(stream) : HO_GPU_STREAM;
+    const bool is_rocm = ho_vendor->id == HO_AMD;
+    if ((!PyLong_Check(stream) && stream != Py_None) || (intptr_t)handle < -1 ||
+        (!handle && (!is_rocm || PyErr_Occurred()))) {
         PyErr_Clear();
-        PyErr_Format(PyExc_ValueError, "stream is %R; it must be None, -1 or a positive int",
-                     stream);
+        PyErr_Format(PyExc_ValueError, "stream is %R; it must be None, -1%s or a positive int",
+                     stream, is_rocm ? ", 0" : "");
         return -1;
     }
-    if (handle == HO_GPU_STREAM || (intptr_t)handle == -1) {
+    if (!handle || handle == HO_CU_STREAM_LEGACY || (intptr_t)handle == -1) {
         return 0;
     }
     ho_gpu_call call;
@@ -224,7 +224,8 @@ static PyObject *dlpack(PyObject *object, PyObject *args, PyObject *kwargs) {
 }
 
 static PyObject *dlpack_device(PyObject *self, PyObject *Py_UNUSED(ignored)) {
-    return Py_BuildValue("ii", HO_DL_CUDA, ((device_array *)self)->device);
+    const int device = ((device_array *)self)->device;
+    return Py_BuildValue("ii", ho_dlpack_device_type(device), device);
 }
 
 static PyObject *get_shape(PyObject *object, void *Py_UNUSED(closure)) {
@@ -249,12 +250,34 @@ static PyObject *get_device(PyObject *self, void *Py_UNUSED(closure)) {
     return PyUnicode_FromFormat("cuda:%d", ((device_array *)self)->device);
 }
 
+/* The interface has no name for the legacy stream that every ROCm takes. There the data is waited
+ * for, and so needs none. */
+static PyObject *stream_of_data(const device_array *self) {
+    if (HO_GPU_STREAM) {
+        return PyLong_FromVoidPtr(HO_GPU_STREAM);
+    }
+    ho_gpu_call call;
+    PyThreadState *thread = PyEval_SaveThread();
+    ho_gpu_begin(&call, self->device);
+    ho_gpu_wait(&call);
+    ho_gpu_end(&call);
+    PyEval_RestoreThread(thread);
+    if (call.failed) {
+        ho_raise_gpu_error(&call);
+        return NULL;
+    }
+    Py_RETURN_NONE;
+}
+
 static PyObject *get_interface(PyObject *object, void *Py_UNUSED(closure)) {
     device_array *self = (device_array *)object;
     self->shared = true;
-    return Py_BuildValue("{sisNsss(NO)sOsi}", "version", 3, "shape", get_shape(object, NULL),
-                         "typestr", ho_typestr(self->format), "data",
-                         PyLong_FromVoidPtr(self->data), Py_False, "strides", Py_None, "stream", 1);
+    PyObject *stream = stream_of_data(self);
+    return stream ? Py_BuildValue("{sisNsss(NO)sOsN}", "version", 3, "shape",
+                                  get_shape(object, NULL), "typestr", ho_typestr(self->format),
+                                  "data", PyLong_FromVoidPtr(self->data), Py_False, "strides",
+                                  Py_None, "stream", stream)
+                  : NULL;
 }
 
 static PyObject *repr(PyObject *object) {

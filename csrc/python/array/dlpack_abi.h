@@ -4,7 +4,14 @@
 
 #include <stdint.h>
 
-enum { HO_DL_CPU = 1, HO_DL_CUDA = 2, HO_DL_CUDA_HOST = 3, HO_DL_CUDA_MANAGED = 13 };
+enum {
+    HO_DL_CPU = 1,
+    HO_DL_CUDA = 2,
+    HO_DL_CUDA_HOST = 3,
+    HO_DL_ROCM = 10,
+    HO_DL_ROCM_HOST = 11,
+    HO_DL_CUDA_MANAGED = 13
+};
 /* Without HO_DL_PADDED, which 1.1 added, elements of under 8 bits are packed. */
 enum { HO_DL_READ_ONLY = 1, HO_DL_COPIED = 2, HO_DL_PADDED = 4 };
 

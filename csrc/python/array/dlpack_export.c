@@ -1,5 +1,6 @@
 #include "python/array/dlpack_export.h"
 
+#include "gpu/gpu.h"
 #include "python/array/dlpack_capsule.h"
 
 typedef struct {
@@ -24,6 +25,10 @@ static void delete_export(exported *self) {
 static void delete_legacy(ho_dl_legacy *managed) { delete_export(managed->manager); }
 static void delete_versioned(ho_dl_versioned *managed) { delete_export(managed->manager); }
 
+int ho_dlpack_device_type(int device) {
+    return device == HO_HOST ? HO_DL_CPU : ho_vendor->id == HO_AMD ? HO_DL_ROCM : HO_DL_CUDA;
+}
+
 static PyObject *make_capsule(const ho_operand *operand, bool versioned, bool copied) {
     const ho_array *array = &operand->array;
     const int size = ho_format_size(array->format);
@@ -38,7 +43,7 @@ static PyObject *make_capsule(const ho_operand *operand, bool versioned, bool co
     }
     const ho_dl_tensor tensor = {
         .data = array->data,
-        .device_type = operand->device == HO_HOST ? HO_DL_CPU : HO_DL_CUDA,
+        .device_type = ho_dlpack_device_type(operand->device),
         .device_id = (int32_t)ho_max(operand->device, 0),
         .ndim = array->ndim,
         .code = (uint8_t)ho_info(array->format).dlpack_code,
@@ -87,8 +92,7 @@ int ho_parse_dlpack_request(PyObject *args, PyObject *kwargs, int device,
                             ho_dlpack_request *request) {
     static char *keywords[] = {"stream", "max_version", "dl_device", "copy", NULL};
     PyObject *stream = Py_None, *version = Py_None, *wanted = Py_None, *copy = Py_None;
-    const int own_type = device == HO_HOST ? HO_DL_CPU : HO_DL_CUDA,
-              own_id = (int)ho_max(device, 0);
+    const int own_type = ho_dlpack_device_type(device), own_id = (int)ho_max(device, 0);
     int major = 0, minor = 0, type = own_type, id = own_id, must_copy = 0;
     if (!PyArg_ParseTupleAndKeywords(args, kwargs, "|$OOOO:__dlpack__", keywords, &stream, &version,
                                      &wanted, &copy) ||

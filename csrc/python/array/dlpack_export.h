@@ -19,4 +19,7 @@ int ho_parse_dlpack_request(PyObject *args, PyObject *kwargs, int device,
 /* A capsule that shares the operand's memory and holds its owner. */
 PyObject *ho_export_dlpack(const ho_operand *operand, const ho_dlpack_request *request);
 
+/* That of the host, or of a GPU on which halfops has made an array. */
+int ho_dlpack_device_type(int device);
+
 #endif

@@ -1,5 +1,6 @@
 #include "python/array/dlpack_import.h"
 
+#include "gpu/gpu.h"
 #include "python/array/cuda_interface.h"
 #include "python/array/dlpack_capsule.h"
 
@@ -29,16 +30,35 @@ static void describe_dtype(ho_operand *operand, const ho_dl_tensor *tensor, bool
     }
 }
 
-static bool is_cuda(long device_type) {
-    return device_type == HO_DL_CUDA || device_type == HO_DL_CUDA_MANAGED;
+/* HO_VENDORS for memory that is no GPU's. */
+static ho_vendor_id vendor_of(long device_type) {
+    return device_type == HO_DL_CUDA || device_type == HO_DL_CUDA_MANAGED ? HO_NVIDIA
+           : device_type == HO_DL_ROCM                                    ? HO_AMD
+                                                                          : HO_VENDORS;
+}
+
+/* If no GPU is usable, the call says why when it needs one. */
+static int check_vendor(ho_operand *operand, ho_vendor_id vendor) {
+    ho_gpu_call call;
+    if (ho_gpu_count(&call) == 0 || vendor == ho_vendor->id) {
+        return 0;
+    }
+    return ho_refuse(operand, PyExc_ValueError,
+                     "is on an %s GPU, but halfops is using %s's; build it with HALFOPS_CUDA_ARCHS "
+                     "set to that GPU's architecture alone",
+                     ho_vendors[vendor].maker, ho_vendor->maker);
 }
 
 static int read_tensor(ho_operand *operand, const ho_dl_tensor *tensor, uint64_t flags) {
-    if (is_cuda(tensor->device_type) && tensor->device_id >= 0) {
+    const int type = tensor->device_type;
+    if (vendor_of(type) != HO_VENDORS && tensor->device_id >= 0) {
+        if (check_vendor(operand, vendor_of(type)) < 0) {
+            return -1;
+        }
         operand->device = tensor->device_id;
-    } else if (tensor->device_type != HO_DL_CPU && tensor->device_type != HO_DL_CUDA_HOST) {
+    } else if (type != HO_DL_CPU && type != HO_DL_CUDA_HOST && type != HO_DL_ROCM_HOST) {
         return ho_refuse(operand, PyExc_ValueError,
-                         "is on DLPack device (%d, %d); it must be in host or CUDA memory",
+                         "is on DLPack device (%d, %d); it must be in host, CUDA or ROCm memory",
                          tensor->device_type, tensor->device_id);
     }
     describe_dtype(operand, tensor, flags & HO_DL_PADDED);
@@ -102,10 +122,11 @@ const ho_dl_exchange *ho_find_exchange(PyObject *type) {
     return exchange && exchange->version.major == 1 ? exchange : NULL;
 }
 
-static int ask_for_stream(ho_operand *operand, const ho_dl_exchange *exchange) {
+static int ask_for_stream(ho_operand *operand, const ho_dl_exchange *exchange, int device_type) {
     if (operand->device != HO_HOST) {
         void *stream;
-        if (exchange->current_stream(HO_DL_CUDA, operand->device, &stream) < 0) {
+        device_type = device_type == HO_DL_CUDA_MANAGED ? HO_DL_CUDA : device_type;
+        if (exchange->current_stream(device_type, operand->device, &stream) < 0) {
             return -1;
         }
         ho_operand_set_stream(operand, stream);
@@ -121,7 +142,7 @@ int ho_borrow_dlpack(ho_operand *operand, const ho_dl_exchange *exchange, PyObje
     }
     operand->owner = Py_NewRef(owner);
     operand->writable = true;
-    return ask_for_stream(operand, exchange);
+    return ask_for_stream(operand, exchange, tensor.device_type);
 }
 
 static int import_by_exchange(ho_operand *operand, PyObject *object) {
@@ -139,11 +160,13 @@ static int import_by_exchange(ho_operand *operand, PyObject *object) {
         managed->deleter(managed);
         return -1;
     }
-    return read_versioned(operand, managed) < 0 ? -1 : ask_for_stream(operand, exchange);
+    return read_versioned(operand, managed) < 0
+               ? -1
+               : ask_for_stream(operand, exchange, managed->tensor.device_type);
 }
 
-/* Whether the producer says that it is on a GPU: 1, 0 or -1. */
-static int claims_cuda(ho_operand *operand, PyObject *object) {
+/* The type of device that the producer says it is on, or -1. */
+static long claimed_type(ho_operand *operand, PyObject *object) {
     PyObject *device = PyObject_CallMethodNoArgs(object, device_name);
     if (!device) {
         return ho_pass_on_refusal(operand, PyExc_TypeError, "does not say which device it is on");
@@ -157,13 +180,14 @@ static int claims_cuda(ho_operand *operand, PyObject *object) {
                   "has a __dlpack_device__ that returned %R; it must return two ints", device);
     }
     Py_DECREF(device);
-    return type < 0 ? -1 : is_cuda(type);
+    return type < 0 ? -1 : type;
 }
 
-/* Stream 1 is the legacy default stream, which the producer then makes wait for the data. */
-static PyObject *request_capsule(PyObject *method, bool on_gpu) {
-    PyObject *options = on_gpu ? Py_BuildValue("{s(ii)si}", "max_version", 1, 0, "stream", 1)
-                               : Py_BuildValue("{s(ii)}", "max_version", 1, 0);
+/* The producer makes the legacy default stream wait for the data. CUDA's is 1, and ROCm's 0. */
+static PyObject *request_capsule(PyObject *method, ho_vendor_id vendor) {
+    PyObject *options = vendor != HO_VENDORS ? Py_BuildValue("{s(ii)si}", "max_version", 1, 0,
+                                                             "stream", vendor == HO_NVIDIA)
+                                             : Py_BuildValue("{s(ii)}", "max_version", 1, 0);
     PyObject *capsule = options ? PyObject_VectorcallDict(method, NULL, 0, options) : NULL;
     if (options && !capsule && PyErr_ExceptionMatches(PyExc_TypeError)) {
         PyErr_Clear();
@@ -180,9 +204,9 @@ static int import_by_method(ho_operand *operand, PyObject *object) {
     if (!method) {
         return PyErr_Occurred() ? -1 : 0;
     }
-    const int on_gpu = claims_cuda(operand, object);
-    PyObject *capsule = on_gpu < 0 ? NULL : request_capsule(method, on_gpu);
-    if (on_gpu >= 0 && !capsule) {
+    const long type = claimed_type(operand, object);
+    PyObject *capsule = type < 0 ? NULL : request_capsule(method, vendor_of(type));
+    if (type >= 0 && !capsule) {
         ho_pass_on_refusal(operand, PyExc_TypeError, "cannot be shared through DLPack");
     }
     const int status = capsule ? consume_alone(operand, capsule) : -1;
@@ -194,7 +218,7 @@ static int import_by_method(ho_operand *operand, PyObject *object) {
     /* JAX's arrays are immutable, whatever their capsules say. */
     operand->writable = operand->writable && strncmp(Py_TYPE(object)->tp_name, "jax", 3) != 0;
     if (operand->device != HO_HOST) {
-        operand->order = on_gpu ? HO_ORDER_READY : HO_ORDER_UNKNOWN;
+        operand->order = vendor_of(type) != HO_VENDORS ? HO_ORDER_READY : HO_ORDER_UNKNOWN;
         return ho_learn_stream(operand, object) < 0 ? -1 : 1;
     }
     return 1;

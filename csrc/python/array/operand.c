@@ -139,7 +139,7 @@ int ho_operand_set_dims(ho_operand *operand, int64_t ndim, const int64_t *shape,
 
 void ho_operand_set_stream(ho_operand *operand, void *stream) {
     operand->stream = stream;
-    operand->order = !stream || stream == HO_GPU_STREAM ? HO_ORDER_OURS : HO_ORDER_STREAM;
+    operand->order = !stream || stream == HO_CU_STREAM_LEGACY ? HO_ORDER_OURS : HO_ORDER_STREAM;
 }
 
 int ho_operand_require(ho_operand *operand, unsigned allowed) {

@@ -87,7 +87,12 @@ static PyMethodDef methods[] = {
 
 int ho_init_cuda(PyObject *module) {
     ho_gpu_init();
-    if (PyModule_AddStringConstant(module, "CUDA_ARCHITECTURES", ho_gpu_architectures()) < 0) {
+    const char *nvidia = ho_images[HO_NVIDIA].architectures, *amd = ho_images[HO_AMD].architectures;
+    PyObject *names = PyUnicode_FromFormat("%s%s%s", nvidia ? nvidia : "", nvidia && amd ? " " : "",
+                                           amd ? amd : "");
+    const int status = PyModule_AddObjectRef(module, "CUDA_ARCHITECTURES", names);
+    Py_XDECREF(names);
+    if (status < 0) {
         return -1;
     }
     return PyModule_AddFunctions(module, methods);

@@ -1,129 +1,15 @@
-/* A stand-in for libcuda.so.1, for tests. Where a driver is lenient it is strict: all that touches
- * a device needs that device's context to be current. tests/support/cuda_driver.py controls it. */
-#include "allocations.h"
-#include "grid.h"
-#include "streams.h"
-#include "traffic.h"
+/* A stand-in for the CUDA driver's functions. Where a driver is lenient it is strict: all that
+ * touches a device needs that device's context to be current. */
+#include "machine.h"
 
 #include <algorithm>
-#include <atomic>
 #include <memory>
-#include <mutex>
-#include <string>
-#include <unistd.h>
-
-#pragma GCC visibility push(default)
-#include <cuda.h>
-extern "C" {
-long long emulator_get(const char *name);
-void emulator_set(const char *name, long long value);
-void emulator_fail(const char *function, long long nth, int status);
-bool emulator_take_traffic(emulator::Traffic *oldest);
-}
-#pragma GCC visibility pop
 
 using namespace emulator;
 
-struct CUctx_st {
-    Stream *legacy;
-    size_t allocated_bytes;
-    /* The stream that is being captured into a graph, if any, always in the global mode. Only what
-     * the rest of the process may do meanwhile is emulated. */
-    Stream *capturing;
-    bool capture_invalidated;
-};
-struct CUmod_st {
-    int device;
-};
-struct CUfunc_st {
-    const Kernel *kernel;
-    int device;
-};
-struct CUevent_st {
-    int device;
-    Mark mark;
-};
-struct CUmemPoolHandle_st {
-    int device;
-    size_t release_threshold, reserved_bytes;
-};
-
 namespace {
 
-constexpr int MAX_DEVICES = 2;
 constexpr size_t MAX_PARAMETER_BYTES = 4096;
-
-struct Fault {
-    long long call;
-    CUresult status;
-};
-
-/* Never destroyed: arrays are still being freed while the process exits. */
-struct State {
-    std::mutex mutex;
-    /* Settings, counters, and under each function's name the number of calls to it. */
-    std::map<std::string, long long> values = {{"devices", MAX_DEVICES},
-                                               {"driver_version", CUDA_VERSION},
-                                               {"memory_bytes", 4LL << 30},
-                                               {"memory_pools", 1},
-                                               {"multiprocessors", 3},
-                                               {"schedule", 0},
-                                               {"pool_growths", 0},
-                                               {"skip_launches", 0},
-                                               {"survey", 0}};
-    std::map<std::string, Fault> faults;
-    CUctx_st contexts[MAX_DEVICES] = {};
-    std::deque<CUmod_st> modules;
-    std::deque<CUfunc_st> functions;
-    std::deque<CUevent_st> events;
-    std::deque<CUmemPoolHandle_st> pools;
-    Allocations device_memory, pinned_memory; /* As the host sees them, ahead of the streams. */
-    MappedMemory mapped;
-    std::deque<Traffic> surveyed;
-} &state = *new State;
-
-std::atomic<pid_t> initialised_by;
-
-/* Plain data, so that it outlasts the thread's destructors. */
-thread_local struct {
-    int devices[16];
-    size_t depth;
-    Stream *default_streams[MAX_DEVICES];
-    CUstreamCaptureMode capture_mode;
-} this_thread;
-
-int current_device() { return this_thread.devices[this_thread.depth - 1]; }
-bool is_device(int device) { return device >= 0 && device < state.values["devices"]; }
-
-/* The prerequisites of a driver function. One that is FINAL ends something, and has done so even
- * when it reports an injected error: a driver reports the faults of earlier work that way. */
-enum Needs { NOTHING, INIT, CONTEXT, FINAL };
-
-template <typename Body> CUresult call(const char *function, Needs needs, Body body) {
-    if (initialised_by && initialised_by != getpid()) {
-        return CUDA_ERROR_NOT_INITIALIZED;
-    }
-    const std::lock_guard<std::mutex> lock(state.mutex);
-    const long long number = ++state.values[function];
-    if (needs != NOTHING && !initialised_by) {
-        return CUDA_ERROR_NOT_INITIALIZED;
-    }
-    if (needs >= CONTEXT && !this_thread.depth) {
-        return CUDA_ERROR_INVALID_CONTEXT;
-    }
-    const Fault fault = state.faults[function];
-    CUresult status = CUDA_SUCCESS;
-    if (fault.call != number || needs == FINAL) {
-        status = body();
-        state.mapped.open_to(MappedMemory::HOST);
-    }
-    return fault.call == number ? fault.status : status;
-}
-
-template <typename T, typename Value> CUresult answer(T *result, Value value) {
-    *result = value;
-    return CUDA_SUCCESS;
-}
 
 CUresult invalidate_capture(CUctx_st &context, CUresult status) {
     context.capture_invalidated = true;
@@ -153,15 +39,6 @@ CUresult refuse_if_capturing() {
 bool depends_on_capture(const Stream &stream) {
     const Stream *const capturing = state.contexts[stream.device].capturing;
     return capturing && capturing->kind == Stream::BLOCKING && stream.kind == Stream::LEGACY;
-}
-
-Stream *find_created_stream(CUstream handle) {
-    for (Stream &stream : streams) {
-        if (reinterpret_cast<CUstream>(&stream) == handle) {
-            return &stream;
-        }
-    }
-    return nullptr;
 }
 
 /* Null unless the handle names a stream of the current context. */
@@ -250,37 +127,6 @@ CUresult enqueue_copy(Stream &stream, void *to, const void *from, size_t bytes,
 
 } // namespace
 
-long long emulator_get(const char *name) {
-    const std::lock_guard<std::mutex> lock(state.mutex);
-    state.values["device_allocations"] = state.device_memory.size();
-    state.values["pinned_allocations"] = state.pinned_memory.size();
-    state.values["allocated_bytes"] = state.contexts[0].allocated_bytes;
-    state.values["context_depth"] = this_thread.depth;
-    return state.values[name];
-}
-
-void emulator_set(const char *name, long long value) {
-    const std::lock_guard<std::mutex> lock(state.mutex);
-    state.values.at(name) = value;
-}
-
-/* The nth call from now returns `status`. Zero cancels that. */
-void emulator_fail(const char *function, long long nth, int status) {
-    const std::lock_guard<std::mutex> lock(state.mutex);
-    state.faults[function] = {nth ? state.values[function] + nth : 0, CUresult(status)};
-}
-
-/* False when no launch that was surveyed is left. */
-bool emulator_take_traffic(Traffic *oldest) {
-    const std::lock_guard<std::mutex> lock(state.mutex);
-    if (state.surveyed.empty()) {
-        return false;
-    }
-    *oldest = state.surveyed.front();
-    state.surveyed.pop_front();
-    return true;
-}
-
 CUresult cuInit(unsigned flags) {
     return call("cuInit", NOTHING, [&] {
         if (flags || !state.values["devices"]) {
@@ -338,6 +184,7 @@ CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice
             return answer(value, state.values["multiprocessors"]);
         case CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED:
             return answer(value, state.values["memory_pools"]);
+        case CU_DEVICE_ATTRIBUTE_WARP_SIZE: return answer(value, WARP_LANES);
         case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: return answer(value, 9);
         case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR: return answer(value, 0);
         default: return CUDA_ERROR_INVALID_VALUE;

@@ -1,0 +1,110 @@
+"""Which compilers and architectures a build takes, with stand-ins for nvcc and hipcc."""
+
+import importlib
+import os
+import types
+
+import pytest
+
+from processes import ROOT
+
+pytestmark = pytest.mark.skipif(os.name == "nt", reason="the stand-ins are shell scripts")
+
+GPUS = [60, 61, 70, 72, 75, 80, 86, 87, 89, 90, 100, 103, 110, 120, 121, 130]
+NVCC_12 = "echo release 12.9 sm_60 sm_61 sm_70 sm_75 sm_80 sm_90 sm_100 sm_120"
+NVCC_13 = "echo release 13.0 sm_75 sm_80 sm_90 sm_100 sm_110 sm_120"
+HIPCC = """[ "$HIP_PLATFORM" = amd ] || exit 1
+case "$*" in *=gfx90a*|*=gfx942*|*=gfx1030*|*=gfx1031*) ;; *) exit 1;; esac"""
+
+
+@pytest.fixture
+def tools(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "tools")
+    names = "cuda_build", "gpu_compilers"
+    return types.SimpleNamespace(**{name: importlib.import_module(name) for name in names})
+
+
+@pytest.fixture
+def choose(tools, tmp_path, monkeypatch):
+    def choose(programs, wanted="", architectures=""):
+        for name, script in programs.items():
+            (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
+            (tmp_path / name).chmod(0o755)
+        for name in "PATH", "CUDA_HOME", "ROCM_PATH":
+            monkeypatch.setenv(name, str(tmp_path))
+        monkeypatch.setenv("HALFOPS_CUDA", wanted)
+        monkeypatch.setenv("HALFOPS_CUDA_ARCHS", architectures)
+        chosen = tools.cuda_build.choose_compilers()
+        return " ".join(name for names in chosen.values() for name in names)
+
+    return choose
+
+
+BOTH = {"nvcc": NVCC_12, "hipcc": HIPCC}
+LISTERS = {"nvidia-smi": "echo 6.1; echo 6.1", "rocm_agent_enumerator": "echo gfx000 gfx1031"}
+
+
+@pytest.mark.parametrize(
+    ("programs", "wanted", "architectures", "expected"),
+    [
+        ({}, "", "", ""),
+        ({}, "", "80 gfx90a", ""),
+        (BOTH, "0", "", ""),
+        ({"nvcc": NVCC_12}, "", "", "sm_60 sm_70 sm_75 sm_80 sm_90 sm_100 sm_120"),
+        ({"nvcc": NVCC_13}, "1", "", "sm_75 sm_80 sm_90 sm_100 sm_110 sm_120"),
+        ({"hipcc": HIPCC}, "1", "", "gfx90a gfx942 gfx1030"),
+        ({"hipcc": HIPCC}, "", "80", ""),
+        (BOTH, "1", "12.0;sm_80, 6.1", "sm_61 sm_80 sm_120"),
+        (BOTH, "1", "gfx1031", "gfx1031"),
+        (BOTH, "1", "gfx90a 90 90", "sm_90 gfx90a"),
+        (BOTH | LISTERS, "1", "native", "sm_61 gfx1031"),
+        (BOTH | LISTERS | {"nvidia-smi": "exit 9"}, "1", "native", "gfx1031"),
+    ],
+)
+def test_choice(choose, programs, wanted, architectures, expected):
+    assert choose(programs, wanted, architectures) == expected
+
+
+@pytest.mark.parametrize(
+    ("programs", "wanted", "architectures", "message"),
+    [
+        ({}, "1", "", "no nvcc .* and no hipcc"),
+        ({"nvcc": NVCC_12}, "1", "90 gfx90a", "there is no hipcc"),
+        ({"nvcc": NVCC_13}, "", "60", "cannot compile for sm_60. It knows sm_75"),
+        (BOTH, "", "gfx1201", "cannot compile for gfx1201. It knows gfx90a"),
+        (BOTH, "", "ampere", "it must be 'native', or a list"),
+        (BOTH, "", "native", "lists no GPU"),
+        (BOTH, "yes", "", "0, 1 or unset"),
+    ],
+)
+def test_refusal(choose, programs, wanted, architectures, message):
+    with pytest.raises(SystemExit, match=message):
+        choose(programs, wanted, architectures)
+
+
+def test_broken_hipcc_is_an_error_only_if_asked_for(choose, capsys):
+    programs = {"nvcc": "echo release 12.9 sm_80", "hipcc": "exit 1"}
+    assert choose(programs) == "sm_80"
+    assert "hipcc compiles for none" in capsys.readouterr().err
+    with pytest.raises(SystemExit, match="cannot compile for gfx90a"):
+        choose(programs, "", "gfx90a")
+    with pytest.raises(SystemExit, match="hipcc compiles for none"):
+        choose({"nvcc": "echo", "hipcc": "exit 1"}, "1")
+
+
+def test_nvcc_is_given_msvcs_compiler(tools):
+    cl = r"C:\Program Files\Microsoft Visual Studio\cl.exe"
+    flags = tools.gpu_compilers.Nvcc("nvcc.exe", cl).flags(["sm_80"])
+    assert flags[flags.index("-ccbin") + 1] == cl
+    assert "-Xcompiler=/Zc:preprocessor" in flags
+
+
+@pytest.mark.parametrize("unknown", [[], [60, 70], [110], [100, 110, 120], [90, 100]], ids=str)
+def test_no_gpu_is_left_out(tools, unknown):
+    """Every GPU from the oldest that a build names finds an image that it can run."""
+    defaults = [int(name[3:]) for name in tools.gpu_compilers.Nvcc.defaults]
+    built = [number for number in defaults if number not in unknown]
+    for gpu in (gpu for gpu in GPUS if gpu >= built[0]):
+        has_machine_code = any(number // 10 == gpu // 10 and number <= gpu for number in built)
+        has_ptx = any(number <= gpu for number in tools.gpu_compilers.needing_ptx(built))
+        assert has_machine_code or has_ptx, gpu
