@@ -30,6 +30,7 @@ WITHOUT_A_ROW = {
 
 def run_script(script, *arguments):
     environment = os.environ | {"PYTHONPATH": str(Path(halfops.__file__).parents[1])}
+    environment.pop("PYTHONSAFEPATH", None)  # A script imports its neighbours.
     command = [sys.executable, ROOT / script, *arguments]
     return subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
 

@@ -24,6 +24,7 @@ from checkpoints import (
     unpack,
 )
 from oracles import bf16_bits, bf16_round_exact
+from win32 import make_link
 
 OTHERS = {"ids": np.arange(70), "mask": np.ones((2, 2), bool), "z": np.complex64([1j])}
 LAYERS = ["attn.q_proj", "attn.k_proj", "mlp.down_proj"]
@@ -210,6 +211,13 @@ def test_one_quantization_becomes_another(run):
     assert config_of("out")["quantization_config"]["format"] == "float-quantized"
 
 
+def test_a_linked_file_is_copied(run):
+    Path("blob").write_text("linked")
+    make_link(save_model("in", OTHERS) / "vocab.txt", Path("../blob"))
+    assert run("convert in -o out")[0] == 0
+    assert (Path("out/vocab.txt").read_text(), Path("out/vocab.txt").is_symlink()) == ("linked", 0)
+
+
 @pytest.mark.parametrize("index", [True, False])
 def test_a_folder_becomes_a_whole_model(index, run):
     inner = {"dtype": "bfloat16", "quantization_config": {"quant_method": "fp8"}}
@@ -225,13 +233,11 @@ def test_a_folder_becomes_a_whole_model(index, run):
         (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_text(name)
     (folder / "hf_quant_config.json").write_text("{}")
-    Path("blob").write_text("linked")
-    (folder / "vocab.txt").symlink_to("../blob")
 
     report = report_of(run, "convert in --to float16 -o out")
     assert report["left_out"] == ["hf_quant_config.json", "onnx", "pytorch_model.bin"]
     first, last = (f"model-0000{i}-of-00003.safetensors" for i in (1, 3))
-    copied = {"tokenizer.json", "2_Dense", "vocab.txt"}
+    copied = {"tokenizer.json", "2_Dense"}
     assert {path.name for path in Path("out").iterdir()} == {
         first,
         last,
@@ -239,7 +245,6 @@ def test_a_folder_becomes_a_whole_model(index, run):
         "config.json",
     } | copied
     assert Path("out/2_Dense/model.safetensors").read_text() == "2_Dense/model.safetensors"
-    assert (Path("out/vocab.txt").read_text(), Path("out/vocab.txt").is_symlink()) == ("linked", 0)
     assert config_of("out") == config | {
         "torch_dtype": "float16",
         "text_config": {"dtype": "float16"},

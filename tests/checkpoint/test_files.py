@@ -16,6 +16,7 @@ from checkpoints import BF16, INDEX, contents, load, normal, report_of, save, sa
 from halfops.checkpoint import _tensors
 from oracles import peer
 from processes import output_of
+from win32 import make_link
 
 FIRST, SECOND = (f"model-0000{i}-of-00002.safetensors" for i in (1, 2))
 POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 12345\n"
@@ -147,8 +148,9 @@ def test_what_is_never_overwritten(line, words, model, run):
     for name in "file", "other":
         save(name, {"a": normal(3)})
     save_model("old", {"a": normal(3)})
-    Path("link").symlink_to("in")
-    Path("loop").symlink_to("loop")
+    for name, target in ("link", "in"), ("loop", "loop"):
+        if name in line.split():
+            make_link(name, target)
     save_model("in/2_Dense", {"a": normal(3)})
     Path("documents").mkdir()
     Path("documents/thesis.txt").write_text("mine")

@@ -6,6 +6,7 @@ from fractions import Fraction
 import numpy as np
 import pytest
 
+from flushing import flushing_subnormals
 from halfops import bfloat16
 from oracles import (
     as_float64,
@@ -14,7 +15,6 @@ from oracles import (
     bf16_round,
     bf16_round_exact,
     bf16_value,
-    peer,
 )
 
 ALL_BITS = np.arange(2**16, dtype=np.uint16)
@@ -228,7 +228,6 @@ def test_same_value(source, target, kept, changed):
 
 
 def test_flush_to_zero_changes_nothing(cpu_target):
-    torch = peer("torch")
     x = ALL[:0x100]
     wide = [VALUES[:0x100].astype(dtype) for dtype in "fdg"]
 
@@ -240,9 +239,6 @@ def test_flush_to_zero_changes_nothing(cpu_target):
         return [array.tolist() for array in [*arrays, np.sort(x[::-1]), np.argmax(x[:9])]]
 
     expected = results()
-    assert torch.set_flush_denormal(True)
-    try:
+    with flushing_subnormals():
         actual = results()
-    finally:
-        torch.set_flush_denormal(False)
     assert actual == expected

@@ -5,6 +5,7 @@ import ctypes
 import gc
 import itertools
 import os
+import queue
 import signal
 import sys
 import threading
@@ -18,8 +19,9 @@ import halfops
 from calls import call, every_call
 from halfops import _core
 from samples import BFLOAT16, FLOAT32, normal
+from win32 import ON_WINDOWS, forbid, press_ctrl_c
 
-process = ctypes.CDLL(None)
+process = None if ON_WINDOWS else ctypes.CDLL(None)
 
 
 def thread_count():
@@ -55,12 +57,22 @@ def heap_bytes():
     return mapped + in_arenas
 
 
+STACK = 512 << 10
+
+
+def shorten_the_stack():
+    """Windows gives a thread no less than python.exe's own, so the part beyond is forbidden."""
+    low, high = ctypes.c_void_p(), ctypes.c_void_p()
+    ctypes.windll.kernel32.GetCurrentThreadStackLimits(ctypes.byref(low), ctypes.byref(high))
+    forbid(high.value - STACK * 3 // 2, STACK // 2)
+
+
 def smallest_stack():
     halfops.set_num_threads(1)
-    threading.stack_size(512 << 10)
+    threading.stack_size(2 * STACK if ON_WINDOWS else STACK)
     calls = every_call(77) + every_call(4099)
     expected = [each.outcome() for each in calls]
-    with ThreadPoolExecutor(1) as pool:
+    with ThreadPoolExecutor(1, initializer=shorten_the_stack if ON_WINDOWS else None) as pool:
         assert list(pool.map(lambda each: each.outcome(), calls)) == expected
 
 
@@ -170,20 +182,48 @@ def fork_during_a_parallel_call():
     assert totals == {x.size}
 
 
-def assert_is_interrupted(function, *args):
+@contextlib.contextmanager
+def ticking(handler):
+    """The timer counts CPU time, however busy the machine is."""
+    signal.signal(signal.SIGVTALRM, handler)
+    signal.setitimer(signal.ITIMER_VIRTUAL, 0.005, 0.005)
+    yield
+    signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+
+
+@contextlib.contextmanager
+def pressing_ctrl_c(handler):
+    """With an endless switch interval, the thread that presses runs only if a call lets it. It
+    waits for each press to be handled, so none is left over."""
+    again = queue.SimpleQueue()
+
+    def handle(number, frame):
+        handler(number, frame)
+        again.put(True)
+
+    def keep_pressing():
+        while again.get():
+            press_ctrl_c()
+
+    signal.signal(signal.SIGINT, handle)
+    sys.setswitchinterval(1000)
+    threading.Thread(target=keep_pressing, daemon=True).start()
+    again.put(True)
+    yield
+    again.put(False)
+
+
+def assert_is_interrupted(function, *args, at_run=3, **kwargs):
     """The handler raises when it runs for the third time. Had the call not looked for signals, it
-    would run just once, afterwards. The timer counts CPU time, however busy the machine is."""
+    would run just once, afterwards."""
     runs = itertools.count(1)
 
     def handler(number, frame):
-        if next(runs) == 3:
+        if next(runs) == at_run:
             signal.default_int_handler(number, frame)
 
-    signal.signal(signal.SIGVTALRM, handler)
-    signal.setitimer(signal.ITIMER_VIRTUAL, 0.005, 0.005)
-    with pytest.raises(KeyboardInterrupt):
-        function(*args)
-    signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+    with (pressing_ctrl_c if ON_WINDOWS else ticking)(handler), pytest.raises(KeyboardInterrupt):
+        function(*args, **kwargs)
 
 
 def ctrl_c():
@@ -207,10 +247,8 @@ def ctrl_c():
     # A call that writes to the caller's arrays finishes first.
     grad = rows[: 1 << 10]
     param, state = np.zeros(grad.shape, BFLOAT16), np.zeros(grad.shape, BFLOAT16)
-    signal.signal(signal.SIGVTALRM, signal.default_int_handler)
-    signal.setitimer(signal.ITIMER_VIRTUAL, 0.01)
-    with pytest.raises(KeyboardInterrupt):
-        halfops.adagrad_step(param, grad, state, step=1, lr=1, rounding="nearest")
+    options = {"step": 1, "lr": 1, "rounding": "nearest"}
+    assert_is_interrupted(halfops.adagrad_step, param, grad, state, at_run=1, **options)
     assert param.min() == param.max() == -1
 
 

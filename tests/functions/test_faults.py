@@ -2,6 +2,7 @@
 
 import os
 import platform
+import shlex
 import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -11,6 +12,7 @@ import pytest
 
 import halfops
 from calls import FAMILIES, every_call
+from flushing import flushing_subnormals, is_flushing
 from oracles import peer
 from processes import ROOT, output_of
 
@@ -24,7 +26,8 @@ with_glibc = pytest.mark.skipif(
 def refusals(tmp_path_factory):
     """The environment that puts refusals.c ahead of libc, and of AddressSanitizer if it is on."""
     library = tmp_path_factory.mktemp("faults") / "refusals.so"
-    command = ["cc", "-shared", "-fPIC", "-o", library, FAULTS / "refusals.c", "-ldl"]
+    compiler = shlex.split(os.environ.get("CC", "cc"))
+    command = [*compiler, "-shared", "-fPIC", "-o", library, FAULTS / "refusals.c", "-ldl"]
     subprocess.run(command, env=os.environ | {"LD_PRELOAD": ""}, check=True)
     return {
         "LD_PRELOAD": f"{library} {os.environ.get('LD_PRELOAD', '')}",
@@ -39,18 +42,25 @@ def test_the_system_refuses(scenario, refusals):
 
 
 @with_glibc
-@pytest.mark.parametrize("scenario", ["fork_during_a_parallel_call", "ctrl_c", "nothing_leaks"])
-def test_in_a_process_of_its_own(scenario):
-    output_of(FAULTS / "scenarios.py", scenario)
+@pytest.mark.forks
+def test_fork_during_a_parallel_call():
+    output_of(FAULTS / "scenarios.py", "fork_during_a_parallel_call")
 
 
 @with_glibc
+def test_nothing_leaks():
+    output_of(FAULTS / "scenarios.py", "nothing_leaks")
+
+
+def test_ctrl_c():
+    output_of(FAULTS / "scenarios.py", "ctrl_c")
+
+
 @pytest.mark.heavy  # AddressSanitizer's frames are larger.
 def test_every_kernel_runs_on_the_smallest_stack_that_the_manual_allows():
     output_of(FAULTS / "scenarios.py", "smallest_stack")
 
 
-@with_glibc
 def test_python_allocator_fails():
     peer("_testcapi")
     output_of(FAULTS / "scenarios.py", "python_allocator_fails")
@@ -78,14 +88,9 @@ def is_numpys_own(call):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_kernel_keeps_subnormals_when_the_caller_flushes_them(family, cpu_target):
-    torch = peer("torch")
     calls = [call for call in FAMILIES[family](77, scale=2.0**-128) if not is_numpys_own(call)]
     expected = [call.outcome() for call in calls]
-    assert torch.set_flush_denormal(True), "every x86-64 and AArch64 processor has this mode"
-    try:
+    with flushing_subnormals():
         for call, wanted in zip(calls, expected, strict=True):
             assert call.outcome() == wanted, call
-            with np.errstate(under="ignore"):
-                assert (np.float32(2e-38) / np.float32(4)).tobytes() == bytes(4), call
-    finally:
-        torch.set_flush_denormal(False)
+            assert is_flushing(), call

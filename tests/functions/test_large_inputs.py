@@ -21,6 +21,7 @@ from samples import (
     normal,
     random_bits,
 )
+from win32 import ON_WINDOWS
 
 STREAMED_INPUT_BYTES, STREAMED_OUTPUT_BYTES = 1 << 23, 1 << 24
 PERIOD = 10_007
@@ -34,7 +35,9 @@ def streaming(kind):
         yield
     finally:
         _core.set_streaming(*usual)
-    possible = kind == "reads" or _core.get_cpu_target() in ("avx2", "avx512")
+    # On Windows halfops does not ask whether an output's pages exist.
+    writes = _core.get_cpu_target() in ("avx2", "avx512") and not ON_WINDOWS
+    possible = kind == "reads" or writes
     assert (_core.streamed_tasks()[kind] > before) == possible
 
 

@@ -13,7 +13,7 @@ from address_space import between_guard_pages, copy_into, mostly_aliased
 from calls import FAMILIES, every_call
 from samples import BFLOAT16
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="uses mprotect and memfd_create")
+pytestmark = pytest.mark.skipif(sys.platform == "darwin", reason="uses memfd_create")
 
 # The distance between elements, whether the address is odd, and the lengths to try. Between them
 # the lengths leave short and long tails after vectors and blocks.
@@ -45,10 +45,11 @@ def assert_stay_in_bounds(calls, regions, step=1, odd=False):
 def test_the_guards_are_there(regions, tmp_path):
     x = np.zeros(3, BFLOAT16)
     first, last = (copy_into(regions[0], x, end, 1, False).ctypes.data for end in ("start", "end"))
+    refusal = errno.EINVAL if sys.platform == "win32" else errno.EFAULT
     with open(tmp_path / "bytes", "wb", buffering=0) as file:
         for inside, outside in [(first, first - 1), (last + 5, last + 6)]:
             assert file.write(ctypes.c_char.from_address(inside)) == 1
-            with pytest.raises(OSError, match=os.strerror(errno.EFAULT)):
+            with pytest.raises(OSError, match=os.strerror(refusal)):
                 file.write(ctypes.c_char.from_address(outside))
 
 

@@ -293,7 +293,7 @@ def test_no_copy(dtype):
 
 
 @pytest.mark.heavy
-@pytest.mark.skipif(sys.platform != "linux", reason="maps the same pages many times")
+@pytest.mark.skipif(sys.platform == "darwin", reason="uses memfd_create")
 def test_counts_beyond_32_bits():
     x = mostly_aliased(2**32 + 10, BFLOAT16)
     x[-4:] = [3, -1, 2, 2]

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import halfops
-from oracles import peer
+from flushing import flushing_subnormals
 from samples import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, each_dtype, full, smallest
 
 PRECISIONS = {BFLOAT16: 8, FLOAT32: 24}
@@ -64,17 +64,13 @@ def test_number_out_of_range_raises_no_warning(dtype):
 
 @each_dtype
 def test_subnormal_number_when_the_caller_flushes(dtype, cpu_target):
-    torch = peer("torch")
     tiny = 5 * smallest(dtype)
     x, expected = full(1, -math.inf, dtype), full(1, tiny, dtype)
-    assert torch.set_flush_denormal(True)
-    try:
+    with flushing_subnormals():
         results = [
             halfops.logaddexp(x, tiny),
             halfops.logaddexp2(tiny, x),
             halfops.cast(tiny, dtype),
             halfops.weighted_sum([np.ones(1, dtype)], [tiny]),
         ]
-    finally:
-        torch.set_flush_denormal(False)
     assert [result.tobytes() for result in results] == [expected.tobytes()] * 4

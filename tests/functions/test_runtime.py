@@ -12,8 +12,8 @@ import numpy as np
 import pytest
 
 import halfops
+from flushing import flushing_subnormals
 from halfops import _core
-from oracles import peer
 from samples import BFLOAT16, FLOAT32, assert_identical, full, normal, smallest
 
 SETTINGS = ["HALFOPS_NUM_THREADS", "OMP_NUM_THREADS", "HALFOPS_CPU"]
@@ -77,6 +77,7 @@ def test_default_thread_count_is_that_of_the_usable_cores():
 
 
 @on_linux
+@pytest.mark.forks
 def test_pool_starts_lazily_and_again_after_a_fork():
     code = """
         import os, signal, numpy as np
@@ -147,7 +148,6 @@ def test_gil_is_released(call):
 
 
 def test_flush_to_zero_set_by_another_library(cpu_target, threads):
-    torch = peer("torch")
     tiny = full(300_000, 5 * smallest(BFLOAT16), BFLOAT16)
     far_below = full(tiny.shape, -90, BFLOAT16)
 
@@ -159,12 +159,7 @@ def test_flush_to_zero_set_by_another_library(cpu_target, threads):
         return [param, mean, *reduced, widened, halfops.logaddexp(far_below, 0.0)]
 
     expected = results()
-    assert torch.set_flush_denormal(True)
-    try:
+    with flushing_subnormals():
         actual = results()
-        still_flushing = np.float32(2e-38) / np.float32(4) == 0
-    finally:
-        torch.set_flush_denormal(False)
-    assert still_flushing
     for result, wanted in zip(actual, expected, strict=True):
         assert_identical(result, wanted)

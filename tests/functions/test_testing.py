@@ -45,7 +45,7 @@ def test_shapes_and_byte_order(dtype):
     x = from_bits([[10, 12, 15]], dtype)
     assert ulp_distance(x, x.T).tolist() == [[0, 2, 5], [2, 0, 3], [5, 3, 0]]
     assert ulp_distance(x.astype(x.dtype.newbyteorder()), x[0, 0]).tolist() == [[0, 2, 5]]
-    assert type(ulp_distance(x[0, 0], x[0, 1])) is np.int32
+    assert type(ulp_distance(x[0, 0], x[0, 1])) in (np.int32, np.intc)  # Two, on Windows.
     assert_max_ulp(x, x[0, 1], 3)
     assert_max_ulp(x[:0], x[:0], 0)
     with pytest.raises(AssertionError, match=r"shape \(1, 3\).*shape \(3, 1\)"):

@@ -92,7 +92,7 @@ def test_capsule_without_a_deleter(layout):
 @pytest.mark.parametrize(
     ("changes", "error", "words"),
     [
-        *[({"device_type": kind}, ValueError, "device") for kind in (0, -1, 4, 10, 2**31 - 1)],
+        *[({"device_type": kind}, ValueError, "device") for kind in (0, -1, 4, 12, 2**31 - 1)],
         ({"device_type": 2, "device_id": -1}, ValueError, "device"),
         *[({"code": code}, TypeError, "dtype") for code in (1, 3, 4, 5, 7, 255)],
         *[({"bits": bits}, TypeError, "dtype") for bits in (0, 1, 8, 33, 255)],

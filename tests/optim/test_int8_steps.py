@@ -162,7 +162,6 @@ def test_blocks_at_an_odd_address(backend):
     assert_same_bits([odd], [aligned])
 
 
-@pytest.mark.skipif("sys.platform != 'linux'", reason="uses mprotect")
 @pytest.mark.parametrize("shape", [(1,), (33,), (3, 31), (2, 1056)], ids=str)
 def test_beside_unmapped_pages(cpu_target, shape):
     arrays = [*random_arrays(0, BF16, [shape] * 2), zero_blocks(shape), zero_blocks(shape)]

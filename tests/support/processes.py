@@ -10,8 +10,11 @@ import halfops
 ROOT = Path(__file__).parents[2]
 
 
-def python(*arguments, cwd=None, **variables):
-    """Runs Python with this halfops and the tests' modules on its path."""
+def python(*arguments, cwd=None, encoding=None, **variables):
+    """Runs Python with this halfops and the tests' modules on its path.
+
+    On Windows it has a console of its own, so that it can press Ctrl-C there.
+    """
     path = os.pathsep.join(map(str, [Path(halfops.__file__).parents[1], Path(__file__).parent]))
     return subprocess.run(
         [sys.executable, "-P", *map(str, arguments)],
@@ -19,6 +22,8 @@ def python(*arguments, cwd=None, **variables):
         cwd=cwd,
         capture_output=True,
         text=True,
+        encoding=encoding,
+        creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0),
         timeout=600,
     )
 

@@ -8,8 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import pair_oracles
+from flushing import flushing_subnormals
 from halfops import bfloat16
-from oracles import as_float64, assert_same_values, bf16_bits, bf16_round, peer
+from oracles import as_float64, assert_same_values, bf16_bits, bf16_round
 
 BF16 = np.dtype(bfloat16)
 
@@ -157,14 +158,9 @@ def test_python_threads_share_tables_and_the_pool():
 
 
 def test_flush_to_zero_in_the_process_changes_nothing():
-    torch = peer("torch")
     x, ones = np.full(40, 3, np.uint16).view(BF16), np.ones((40, 40), BF16)
-    assert torch.set_flush_denormal(True)
-    try:
-        with np.errstate(all="ignore"):
-            results = x + x, x[:1] * 2, np.ldexp(x, 1), x.sum(dtype=BF16), ones @ x, x.max()
-    finally:
-        torch.set_flush_denormal(False)
+    with flushing_subnormals(), np.errstate(all="ignore"):
+        results = x + x, x[:1] * 2, np.ldexp(x, 1), x.sum(dtype=BF16), ones @ x, x.max()
     assert [np.ravel(result).view(np.uint16)[0] for result in results] == [6, 6, 6, 120, 120, 3]
 
 

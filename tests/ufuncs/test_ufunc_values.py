@@ -69,6 +69,8 @@ def unary_oracle(name):
             return np.where(x < 0, -outward, outward)
         wide = outputs(FLOAT16_UFUNCS[name](x.astype(np.longdouble)))
         results = [w.astype(np.float64) if w.dtype == np.longdouble else w for w in wide]
+        if name == "frexp":  # C leaves the exponent of infinity and NaN to the library.
+            results[1][~np.isfinite(x)] = 0
         if results[0].dtype == bool or name == "frexp":
             return tuple(results)
         undecided = is_near_tie(results[0], np.abs(results[0]) * 2.0**-45)
