@@ -43,10 +43,12 @@ test-lane-coverage:
 		grep -qF "$$name" tests/targets/lanes.c || { echo "lanes.c never calls $$name)"; exit 1; }; \
 	done
 
-# The extension itself, on processors that lack what the faster targets need.
+# The extension itself, on processors that lack what the faster targets need. NumPy's BLAS would
+# obey a setting that is meant for the real one.
+OLD_PROCESSOR := qemu-x86_64 -U OPENBLAS_CORETYPE -cpu
 test-old-processors: build
-	qemu-x86_64 -cpu Nehalem $(BIN)/python tests/targets/fall_back.py scalar
-	qemu-x86_64 -cpu max,-avx512f $(BIN)/python tests/targets/fall_back.py avx2
+	$(OLD_PROCESSOR) Nehalem $(BIN)/python tests/targets/fall_back.py scalar
+	$(OLD_PROCESSOR) max,-avx512f $(BIN)/python tests/targets/fall_back.py avx2
 
 $(TARGETS)/%/target.o: $(TARGET_RULES)
 	@mkdir -p $(@D)
