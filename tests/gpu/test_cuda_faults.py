@@ -347,7 +347,9 @@ def test_out_of_memory_comes_before_any_change(staged):
 @needs_emulator
 def test_full_device():
     x = halfops.cuda.to_device(np.ones(100_000, "f4"))
+    x.__dlpack__()
     gc.collect()
+    x.to_numpy()  # Reading a shared array frees what earlier tests left waiting for that.
     before = emulator["device_allocations"]
     with emulator.setting("memory_bytes", emulator["allocated_bytes"]):
         with pytest.raises(MemoryError):
