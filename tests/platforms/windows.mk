@@ -3,9 +3,11 @@
 #
 #   make test-windows ARGS="--one-in 10"        arguments for pytest
 #   make test-windows WINDOWS_SUITE=gcc         the wheel on which the test suite runs
+#   make test-windows WINDOWS_OTHER=            no second wheel
 #   make test-windows WINDOWS_CFLAGS=-O1        flags that follow those of setup.py
 
 WINDOWS_SUITE ?= clang-cl
+WINDOWS_OTHER ?= $(filter-out $(WINDOWS_SUITE),gcc clang-cl)
 WINDOWS_CFLAGS ?=
 
 WINDOWS := build/windows
@@ -13,10 +15,10 @@ WINDOWS_TOOLS := tests/platforms/windows
 WINDOWS_RUN := $(WINDOWS_TOOLS)/run.sh
 WINDOWS_PYTHON := $(WINDOWS_RUN) $(WINDOWS)/python/python.exe
 WINDOWS_READY := $(WINDOWS)/python/.groups $(WINDOWS)/prefix/.configured
-WINDOWS_COMPILERS := gcc clang-cl
+WINDOWS_WHEELS := $(addprefix windows-wheel-,$(WINDOWS_OTHER) $(WINDOWS_SUITE))
 MINGW := x86_64-w64-mingw32
 
-.PHONY: test-windows $(addprefix windows-wheel-,$(WINDOWS_COMPILERS))
+.PHONY: test-windows windows-wheel-gcc windows-wheel-clang-cl
 
 # Checks one wheel, and leaves it installed.
 define windows_try
@@ -32,9 +34,9 @@ WINDOWS_HANGS := tests/interop/test_dask.py \
 	'tests/test_docs.py::test_samples_run_and_print_what_their_comments_say[interop.md]'
 
 # Only the group `test` is installed, so the tests of other peers are skipped, in CI too.
-test-windows: $(addprefix windows-wheel-,$(WINDOWS_COMPILERS)) build/corpus/linux-x86_64.txt \
+test-windows: $(WINDOWS_WHEELS) build/corpus/linux-x86_64.txt \
 		$(WINDOWS)/lib/platform.dll $(WINDOWS)/python/bcryptprimitives.dll
-	$(call windows_try,$(filter-out $(WINDOWS_SUITE),$(WINDOWS_COMPILERS)))
+	$(if $(WINDOWS_OTHER),$(call windows_try,$(WINDOWS_OTHER)))
 	$(call windows_try,$(WINDOWS_SUITE))
 	CI= PYTHONPATH= PYTHONSAFEPATH=1 $(WINDOWS_PYTHON) -m pytest -o cache_dir=$(WINDOWS)/pytest \
 		$(addprefix --deselect ,$(WINDOWS_HANGS)) $(ARGS)
