@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from dependencies import refresh
-from gpu_compilers import COMPILERS, Compiler, output_of
+from gpu_compilers import COMPILERS, Compiler, Hipcc, output_of
 
 CACHE = Path("build/cuda")
 
@@ -32,12 +32,17 @@ def choose_architectures(compiler: Compiler, text: str) -> list[str]:
         return compiler.known(compiler.defaults)
     asked = compiler.present() if text == "native" else named_architectures(text)
     names = sorted({n for n in asked if n.startswith(compiler.prefix)}, key=lambda n: (len(n), n))
-    if unknown := set(names) - set(compiler.known(names)):
-        raise SystemExit(
+    known = compiler.known(names)
+    if unknown := [name for name in names if name not in known]:
+        complaint = (
             f"HALFOPS_CUDA_ARCHS is {text!r}, but {compiler.path} cannot compile for "
-            f"{', '.join(sorted(unknown))}. It knows {', '.join(compiler.known(compiler.defaults))}"
+            f"{', '.join(unknown)}. It knows {', '.join(compiler.known(compiler.defaults))}"
         )
-    return names
+        # The machine may list a GPU that is not meant, such as its processor's own.
+        if text != "native":
+            raise SystemExit(complaint)
+        print(complaint, file=sys.stderr)
+    return known
 
 
 def choose_compilers(cl: str | None = None) -> dict[Compiler, list[str]]:
@@ -61,7 +66,9 @@ def choose_compilers(cl: str | None = None) -> dict[Compiler, list[str]]:
     chosen = {compiler: choose_architectures(compiler, text) for compiler in found}
     used = {compiler: names for compiler, names in chosen.items() if names}
     if text == "native" and found and not used:
-        raise SystemExit("HALFOPS_CUDA_ARCHS is 'native', but this machine lists no GPU")
+        raise SystemExit(
+            "HALFOPS_CUDA_ARCHS is 'native', but this machine lists no GPU to build for"
+        )
     # One that came with some other package, and does not work, must not stop an installation.
     idle = [] if text else [compiler for compiler in found if compiler not in used]
     complaint = "; ".join(f"{c.path} compiles for none of {' '.join(c.defaults)}" for c in idle)
@@ -91,6 +98,21 @@ def compile_modules(compiler: Compiler, architectures: list[str]) -> list[Path]:
         return list(pool.map(image_of, sorted(Path("cuda").glob("*.cu"))))
 
 
+def images_of(chosen: dict[Compiler, list[str]]) -> dict[Compiler, list[Path]]:
+    """A hipcc that was only found, and fails, is left out."""
+    images: dict[Compiler, list[Path]] = {}
+    for compiler, architectures in chosen.items():
+        try:
+            images[compiler] = compile_modules(compiler, architectures)
+        except SystemExit as failure:
+            is_named = compiler.prefix in os.environ.get("HALFOPS_CUDA_ARCHS", "")
+            is_needed = os.environ.get("HALFOPS_CUDA") == "1" and not images
+            if not isinstance(compiler, Hipcc) or is_named or is_needed:
+                raise
+            print(f"{failure}\nBuilding without kernels for AMD GPUs", file=sys.stderr)
+    return images
+
+
 def as_c_array(name: str, data: bytes) -> str:
     words = struct.iter_unpack("<Q", data + bytes(-len(data) % 8))
     body = ",\n".join(f"{word:#x}" for (word,) in words)
@@ -99,12 +121,13 @@ def as_c_array(name: str, data: bytes) -> str:
 
 def embedding_source(cl: str | None) -> str:
     text, rows = '#include "gpu/images.h"\n#include <stdint.h>\n', []
-    for compiler, architectures in choose_compilers(cl).items():
+    chosen = choose_compilers(cl)
+    for compiler, images in images_of(chosen).items():
         modules = ""
-        for image in compile_modules(compiler, architectures):
+        for image in images:
             text += as_c_array(name := f"{compiler.name}_{image.stem}", image.read_bytes())
             modules += f'{{"{image.stem}", {name}}}, '
-        fields = f'"{" ".join(architectures)}", {compiler.major()}, {{{modules}}}'
+        fields = f'"{" ".join(chosen[compiler])}", {compiler.major()}, {{{modules}}}'
         rows.append(f"[{compiler.vendor}] = {{{fields}}}")
     return text + f"const ho_gpu_images ho_images[HO_VENDORS] = {{{', '.join(rows) or '{0}'}}};\n"
 

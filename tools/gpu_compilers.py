@@ -66,14 +66,14 @@ class Compiler:
 
 
 def needing_ptx(numbers: list[int]) -> list[int]:
-    """Machine code runs only on its own major version. For a major version that has none, the
-    driver compiles PTX, which must be of an earlier architecture.
+    """Machine code runs only on its own major version, from its minor one on. For a GPU that has
+    none, the driver compiles PTX, which must be of an earlier architecture.
     """
     following = [*numbers[1:], None]
     return [
         number
         for number, later in zip(numbers, following, strict=True)
-        if later is None or later // 10 > number // 10 + 1
+        if later is None or later > (number // 10 + 1) * 10
     ]
 
 
@@ -132,7 +132,7 @@ class Hipcc(Compiler):
     def present(self) -> list[str]:
         folders = [os.path.dirname(self.path), *os.get_exec_path()]
         lister = shutil.which("rocm_agent_enumerator", path=os.pathsep.join(folders))
-        return re.findall(r"gfx(?!000)\w+", output_of(lister)) if lister else []
+        return re.findall(r"gfx(?!000)\w+", run(lister).stdout) if lister else []
 
     def flags(self, architectures: list[str]) -> list[str]:
         # hipcc fuses by default. The other two are its defaults, but not those of every clang.

@@ -1,6 +1,7 @@
 """Which compilers and architectures a build takes, with stand-ins for nvcc and hipcc."""
 
 import importlib
+import itertools
 import os
 import types
 
@@ -59,6 +60,8 @@ LISTERS = {"nvidia-smi": "echo 6.1; echo 6.1", "rocm_agent_enumerator": "echo gf
         (BOTH, "1", "gfx90a 90 90", "sm_90 gfx90a"),
         (BOTH | LISTERS, "1", "native", "sm_61 gfx1031"),
         (BOTH | LISTERS | {"nvidia-smi": "exit 9"}, "1", "native", "gfx1031"),
+        (BOTH | LISTERS | {"rocm_agent_enumerator": "exit 1"}, "1", "native", "sm_61"),
+        (BOTH | LISTERS | {"rocm_agent_enumerator": "echo gfx1036"}, "1", "native", "sm_61"),
     ],
 )
 def test_choice(choose, programs, wanted, architectures, expected):
@@ -74,6 +77,7 @@ def test_choice(choose, programs, wanted, architectures, expected):
         (BOTH, "", "gfx1201", "cannot compile for gfx1201. It knows gfx90a"),
         (BOTH, "", "ampere", "it must be 'native', or a list"),
         (BOTH, "", "native", "lists no GPU"),
+        ({"nvcc": NVCC_13} | LISTERS, "", "native", "lists no GPU to build for"),
         (BOTH, "yes", "", "0, 1 or unset"),
     ],
 )
@@ -92,6 +96,25 @@ def test_broken_hipcc_is_an_error_only_if_asked_for(choose, capsys):
         choose({"nvcc": "echo", "hipcc": "exit 1"}, "1")
 
 
+def test_hipcc_that_fails_on_the_kernels(choose, tools, tmp_path, monkeypatch, capsys):
+    def build(programs, *settings):
+        choose(programs, *settings)
+        return tools.cuda_build.embedding_source(None)
+
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "cuda").mkdir()
+    (tmp_path / "cuda/map.cu").touch()
+    hipcc = {"hipcc": 'case "$*" in *map.cu*) echo bad kernel; exit 1;; esac'}
+    assert "HO_AMD" not in build(hipcc)
+    assert "bad kernel" in capsys.readouterr().err
+    for settings in ("1", ""), ("", "gfx90a"):
+        with pytest.raises(SystemExit, match="bad kernel"):
+            build(hipcc, *settings)
+    writes_image = 'while [ $# != 0 ]; do [ "$1" = -o ] && echo image >"$2"; shift; done'
+    source = build(hipcc | {"nvcc": f"{NVCC_12}; {writes_image}"}, "1")
+    assert ("HO_NVIDIA" in source, "HO_AMD" in source) == (True, False)
+
+
 def test_nvcc_is_given_msvcs_compiler(tools):
     cl = r"C:\Program Files\Microsoft Visual Studio\cl.exe"
     flags = tools.gpu_compilers.Nvcc("nvcc.exe", cl).flags(["sm_80"])
@@ -99,12 +122,11 @@ def test_nvcc_is_given_msvcs_compiler(tools):
     assert "-Xcompiler=/Zc:preprocessor" in flags
 
 
-@pytest.mark.parametrize("unknown", [[], [60, 70], [110], [100, 110, 120], [90, 100]], ids=str)
-def test_no_gpu_is_left_out(tools, unknown):
+@pytest.mark.parametrize("count", [1, 2, 3, 8])
+def test_no_gpu_is_left_out(tools, count):
     """Every GPU from the oldest that a build names finds an image that it can run."""
-    defaults = [int(name[3:]) for name in tools.gpu_compilers.Nvcc.defaults]
-    built = [number for number in defaults if number not in unknown]
-    for gpu in (gpu for gpu in GPUS if gpu >= built[0]):
-        has_machine_code = any(number // 10 == gpu // 10 and number <= gpu for number in built)
-        has_ptx = any(number <= gpu for number in tools.gpu_compilers.needing_ptx(built))
-        assert has_machine_code or has_ptx, gpu
+    for built in itertools.combinations(GPUS, count):
+        with_ptx = tools.gpu_compilers.needing_ptx(list(built))
+        for gpu in (gpu for gpu in GPUS if gpu >= built[0]):
+            has_machine_code = any(number // 10 == gpu // 10 and number <= gpu for number in built)
+            assert has_machine_code or with_ptx[0] <= gpu, (built, gpu)
