@@ -8,7 +8,6 @@ import numpy as np
 
 from halfops import _core
 from halfops._cpu_quota import cores_in_quota
-from halfops._elementwise import isnan
 
 
 def set_num_threads(n: int) -> None:
@@ -28,7 +27,7 @@ def get_num_threads() -> int:
 def show_config() -> None:
     """Print the versions, the CPU target, the thread count and the state of CUDA, for a bug report.
 
-    It starts the GPUs' driver, if there is one, and tries a kernel on each.
+    It starts the GPUs' driver, if there is one, but takes no memory on any of them.
     """
     devices, reason = _core.cuda_devices()
     print(f"halfops {sys.modules['halfops'].__version__}")
@@ -37,11 +36,9 @@ def show_config() -> None:
     print(f"Threads: {get_num_threads()}")
     print(f"CUDA kernels: {_core.CUDA_ARCHITECTURES or 'none'}")
     print(f"CUDA devices: {devices}" + (f" ({reason})" if reason else ""))
-    for device in map("cuda:{}".format, range(devices)):
-        try:
-            isnan(np.zeros(1, np.float16), device=device)
-        except (RuntimeError, MemoryError) as error:
-            print(f"{device} is not usable: {error}")
+    for device in range(devices):
+        if obstacle := _core.cuda_obstacle(device):
+            print(f"cuda:{device} is not usable: {obstacle}")
 
 
 def _thread_count(text: str) -> int | None:

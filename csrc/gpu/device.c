@@ -3,6 +3,8 @@
 #include <stdatomic.h>
 #include <stdlib.h>
 
+#include "gpu/architecture.h"
+
 enum { MAX_DEVICES = 64 };
 
 static ho_gpu gpus[MAX_DEVICES];
@@ -145,6 +147,10 @@ static void *load_module(ho_gpu_call *call, const char *name) {
     size_t i = 0;
     while (strcmp(images->modules[i].name, name) != 0) {
         i++;
+    }
+    /* ROCm 5 aborts the process if an image has no code for the device. */
+    if (!call->gpu->modules[i] && ho_vendor->id == HO_AMD) {
+        ho_check_architecture(call, call->gpu->context.ordinal);
     }
     void *loaded;
     if (!call->gpu->modules[i] &&

@@ -40,6 +40,7 @@ enum {
     HO_CU_DRIVER_MISMATCH = 803
 };
 enum { HO_CU_WARP_SIZE = 10, HO_CU_MULTIPROCESSOR_COUNT = 16, HO_CU_MEMORY_POOLS_SUPPORTED = 115 };
+enum { HO_CU_CAPABILITY_MAJOR = 75, HO_CU_CAPABILITY_MINOR = 76 };
 #define HO_CU_STREAM_LEGACY ((void *)1)
 #define HO_CU_LAUNCH_END NULL
 
@@ -51,6 +52,14 @@ enum {
 };
 #define HO_HIP_STREAM_LEGACY NULL
 #define HO_HIP_LAUNCH_END ((void *)3)
+
+/* ROCm 5's. Later ones keep it for this symbol, and have another for their own struct. */
+typedef union {
+    struct {
+        char before[396], architecture[256];
+    };
+    uint64_t whole[99];
+} ho_hip_device_properties;
 
 /* X(CUDA's name, the suffix of its symbol, HIP's name, parameters). Each returns a status. */
 #define HO_DRIVER_FUNCTIONS(X)                                                                     \
@@ -112,6 +121,7 @@ enum {
     X(hipGetErrorName, "", const char *, (int status))                                             \
     X(hipGetLastError, "", int, (void))                                                            \
     X(hipGetDevice, "", int, (int *ordinal))                                                       \
+    X(hipGetDeviceProperties, "", int, (ho_hip_device_properties * properties, int ordinal))       \
     X(hipSetDevice, "", int, (int ordinal))                                                        \
     X(hipGetStreamDeviceId, "", int, (void *stream)) /* gives an ordinal, or -1 */
 

@@ -2,6 +2,7 @@
 #ifndef HALFOPS_GPU_GPU_H
 #define HALFOPS_GPU_GPU_H
 
+#include "gpu/architecture.h"
 #include "gpu/pipeline.h"
 #include "gpu/staged.h"
 

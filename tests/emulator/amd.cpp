@@ -10,12 +10,21 @@
 #define __HIP_DISABLE_CPP_FUNCTIONS__
 #pragma GCC visibility push(default)
 #include <hip/hip_runtime_api.h>
+#if HIP_VERSION_MAJOR > 5
+#include <hip/hip_deprecated.h>
+#undef hipGetDeviceProperties
+#undef hipDeviceProp_t
+using hipDeviceProp_t = hipDeviceProp_tR0000;
+extern "C" hipError_t hipGetDeviceProperties(hipDeviceProp_t *, int);
+#endif
 #pragma GCC visibility pop
 
+#include <cstdio>
 #include <utility>
 
 using namespace emulator;
 
+const int emulator::ARCHITECTURE = 0x90a;
 const int emulator::WARP_LANES = 64, emulator::DRIVER_VERSION = HIP_VERSION;
 
 /* The header overloads this one with a template. */
@@ -29,6 +38,7 @@ HO_HIP_FUNCTIONS(CHECK_OWN)
 #undef hipMallocFromPoolAsync
 
 SAME_POOL_PROPERTIES(hipMemPoolProps);
+SAME(offsetof(ho_hip_device_properties, architecture), offsetof(hipDeviceProp_t, gcnArchName));
 SAME(HO_CU_SUCCESS, hipSuccess);
 SAME(HO_CU_OUT_OF_MEMORY, hipErrorOutOfMemory);
 SAME(HO_CU_NOT_INITIALIZED, hipErrorNotInitialized);
@@ -132,6 +142,15 @@ hipError_t hipDeviceGetAttribute(int *value, hipDeviceAttribute_t attribute, int
         return ask(CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED);
     default: return outcome(hipErrorInvalidValue);
     }
+}
+
+hipError_t hipGetDeviceProperties(hipDeviceProp_t *properties, int device) {
+    return outcome(call("hipGetDeviceProperties", INIT, [&] {
+        *properties = {};
+        (void)snprintf(properties->gcnArchName, sizeof properties->gcnArchName, "gfx%llx:xnack-",
+                       state.values["architecture"]);
+        return is_device(device) ? CUDA_SUCCESS : CUDA_ERROR_INVALID_DEVICE;
+    }));
 }
 
 hipError_t hipModuleLoadData(hipModule_t *module, const void *image) {

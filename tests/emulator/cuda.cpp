@@ -185,8 +185,10 @@ CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice
         case CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED:
             return answer(value, state.values["memory_pools"]);
         case CU_DEVICE_ATTRIBUTE_WARP_SIZE: return answer(value, WARP_LANES);
-        case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: return answer(value, 9);
-        case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR: return answer(value, 0);
+        case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR:
+            return answer(value, state.values["architecture"] / 10);
+        case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR:
+            return answer(value, state.values["architecture"] % 10);
         default: return CUDA_ERROR_INVALID_VALUE;
         }
     });

@@ -43,7 +43,7 @@ struct CUmemPoolHandle_st {
 namespace emulator {
 
 /* From nvidia.cpp or amd.cpp, whichever the library has. */
-extern const int DRIVER_VERSION;
+extern const int ARCHITECTURE, DRIVER_VERSION;
 
 constexpr int MAX_DEVICES = 2;
 
@@ -57,6 +57,7 @@ struct State {
     std::mutex mutex;
     /* Settings, counters, and under each function's name the number of calls to it. */
     std::map<std::string, long long> values = {{"devices", MAX_DEVICES},
+                                               {"architecture", ARCHITECTURE},
                                                {"driver_version", DRIVER_VERSION},
                                                {"memory_bytes", 4LL << 30},
                                                {"memory_pools", 1},

@@ -4,6 +4,7 @@
 
 #include <string_view>
 
+const int emulator::ARCHITECTURE = 90;
 const int emulator::WARP_LANES = 32, emulator::DRIVER_VERSION = CUDA_VERSION;
 
 /* cuda.h defines a function's name as a macro for its current symbol. */

@@ -127,16 +127,44 @@ def test_any_driver_of_the_compilers_major_version_will_do():
 
 
 @needs_emulator
-def test_show_config_says_which_device_has_no_kernels():
+def test_show_config_says_why_a_device_is_not_usable():
+    suitable, others = (0x90A, [0x90, 0x90A0, 0x803]) if AMD else (130, [52])
+    names = [f"gfx{number:x}" if AMD else f"sm_{number}" for number in others]
     code = f"""
         from cuda_driver import emulator
-        with emulator.failing("cuModuleLoadData", 2, {NO_BINARY_FOR_GPU}):
+        for emulator["architecture"] in {[suitable, *others]}:
             halfops.show_config()
+        print("cuda: contexts", emulator[{"hipSetDevice" if AMD else "cuCtxPushCurrent"!r}])
     """
-    kernels, devices, second = lines_printed(code)[-3:]
-    assert ("gfx" if AMD else "sm_") in kernels
-    assert devices == "CUDA devices: 2"
-    assert re.match("cuda:1 is not usable: .*not built for this GPU", second)
+    *complaints, contexts = (line for line in lines_printed(code) if line.startswith("cuda:"))
+    pattern = r"cuda:(\d) is not usable: .* which is (\w+), .*HALFOPS_CUDA_ARCHS"
+    found = [re.fullmatch(pattern, line).groups() for line in complaints]
+    assert found == [(device, name) for name in names for device in "01"]
+    assert contexts == "cuda: contexts 0"
+
+
+@needs_emulator
+def test_driver_that_finds_no_kernels_for_the_device():
+    code = f"""
+        from cuda_driver import emulator
+        with emulator.failing("cuModuleLoadData", 1, {NO_BINARY_FOR_GPU}):
+            attempt(halfops.sum, x, device="cuda")
+    """
+    assert re.match("RuntimeError: .*not built for this GPU", lines_printed(code)[0])
+
+
+@pytest.mark.skipif(not (AMD and EMULATED), reason="needs a build for AMD GPUs")
+def test_hip_is_never_given_kernels_for_another_architecture():
+    """ROCm 5 would abort."""
+    code = """
+        from cuda_driver import emulator
+        emulator["architecture"] = 0x803
+        attempt(halfops.sum, x, device="cuda")
+        print(emulator["cuModuleLoadData"])
+    """
+    error, loads = lines_printed(code)
+    assert re.match("RuntimeError: .*which is gfx803, but for gfx90a", error)
+    assert loads == "0"
 
 
 @needs_emulator

@@ -14,6 +14,18 @@ static PyObject *cuda_devices(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(i
     Py_END_ALLOW_THREADS return Py_BuildValue("is", count, call.failed ? call.message : "");
 }
 
+/* Why no kernel can run on a device that cuda_devices has counted, or "". */
+static PyObject *cuda_obstacle(PyObject *Py_UNUSED(module), PyObject *args) {
+    int device;
+    if (!PyArg_ParseTuple(args, "i", &device)) {
+        return NULL;
+    }
+    ho_gpu_call call;
+    ho_gpu_count(&call);
+    ho_check_architecture(&call, device);
+    return PyUnicode_FromString(call.failed ? call.message : "");
+}
+
 static PyObject *cuda_launches(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(ignored)) {
     int64_t launches = 0;
     for (int i = 0; i < HO_KERNEL_COUNT; i++) {
@@ -81,6 +93,7 @@ static PyMethodDef methods[] = {
     {"cuda_devices", cuda_devices, METH_NOARGS, NULL},
     {"cuda_kernels", cuda_kernels, METH_NOARGS, NULL},
     {"cuda_launches", cuda_launches, METH_NOARGS, NULL},
+    {"cuda_obstacle", cuda_obstacle, METH_VARARGS, NULL},
     {"cuda_set_staging_bytes", cuda_set_staging_bytes, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
