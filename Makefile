@@ -84,7 +84,7 @@ $(NVCC12)/bin/nvcc:
 build/actionlint/bin/actionlint:
 	micromamba create -q -y -p $(CURDIR)/build/actionlint -c conda-forge actionlint=1.7.12
 
-# It also needs hipcc. For another nvcc, run the script itself.
+# It also needs hipcc. For another nvcc, such as 13 from the group `nvcc`, run the script itself.
 check-kernels: $(NVCC12)/bin/nvcc
 	PATH="$(CURDIR)/$(NVCC12)/bin:$$PATH" $(PYTHON) tools/check_kernels.py
 
