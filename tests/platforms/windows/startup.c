@@ -9,12 +9,20 @@ int _fltused;
 
 int _DllMainCRTStartup(void *module, unsigned reason, void *reserved) { return 1; }
 
-/* Microsoft's stdio.h has this inline. Option 2 asks for the result of standard C. */
+/* Microsoft's stdio.h has these two inline. Option 2 asks for the result of standard C. */
 int __stdio_common_vsprintf(uint64_t options, char *to, size_t size, const char *format,
                             void *locale, va_list arguments);
 
 int vsnprintf(char *to, size_t size, const char *format, va_list arguments) {
     return __stdio_common_vsprintf(2, to, size, format, NULL, arguments);
+}
+
+int snprintf(char *to, size_t size, const char *format, ...) {
+    va_list arguments;
+    va_start(arguments, format);
+    const int length = vsnprintf(to, size, format, arguments);
+    va_end(arguments);
+    return length;
 }
 
 /* The check of a frame that holds arrays. */
